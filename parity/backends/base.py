@@ -1,0 +1,120 @@
+"""The contract that every runtime meets."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import TYPE_CHECKING, ClassVar, Protocol, TypeAlias
+
+from parity.core.case import Case, Precision
+from parity.core.tensors import DeviceArray, ShapeRange, StageFunction, Tensors, TensorSpec
+from parity.graph.model import Graph
+from parity.stages.base import Execute, Stage
+
+if TYPE_CHECKING:
+    import torch
+
+    from parity.graph.modules import ModulePairs
+
+Probe: TypeAlias = Callable[[Tensors], Mapping[str, DeviceArray]]
+"""Feeds in; the outputs and those of the wanted tensors that the runtime can show out, valid until the next call."""
+
+
+class Source(Protocol):
+    """The model, in each form that a backend may build from."""
+
+    @property
+    def module(self) -> "torch.nn.Module | None":
+        """The reference in FP32 on the CPU; `None` if it is an ONNX file. Copy it before changing it."""
+
+    @property
+    def graph(self) -> Graph:
+        """The reference as a float graph."""
+
+    @property
+    def module_pairs(self) -> "ModulePairs": ...
+
+    def graph_at(self, precision: Precision) -> Graph:
+        """The graph to deploy: the user's `--onnx` if given, else `graph` converted or quantised."""
+
+    def calibration_feeds(self) -> Sequence[Tensors]: ...
+
+    def input_ranges(self) -> list[ShapeRange]:
+        """For each input, the shapes that it will be run at. Where the case gives no range, all three are equal."""
+
+
+@dataclass(frozen=True)
+class LayerInfo:
+    """How a runtime really ran a node."""
+
+    precision: str | None = None
+    fused: str | None = None
+
+
+class Engine(ABC):
+    """A network, ready to run."""
+
+    graph: Graph | None
+    """What it was built from; `None` for a file that cannot be looked into."""
+    inputs: tuple[TensorSpec, ...]
+    precision: Precision
+    device: str = "cpu"
+    """`cpu` or `cuda`."""
+    emulated: bool = False
+    notes: tuple[str, ...] = ()
+
+    @abstractmethod
+    def run(self, feeds: Tensors) -> Tensors:
+        """The untouched model's outputs, in order, as fresh host arrays. `feeds` have the names and types of `inputs`."""
+
+    @abstractmethod
+    def probe(self, tensors: Sequence[str]) -> Probe:
+        """A way to read these tensors of `graph`. Those that the runtime cannot show are left out of the result."""
+
+    def layer_info(self) -> dict[str, LayerInfo]:
+        """By node of `graph`, where the runtime tells."""
+        return {}
+
+    def explain(self, feeds: Sequence[Tensors]) -> tuple[str, str] | None:
+        """A fault of this runtime's own that the feeds bring out and that probing would hide: what, and the fix."""
+        return None
+
+
+class Backend(ABC):
+    """A runtime. Its module imports nothing heavy until `missing` or later."""
+
+    name: ClassVar[str]
+    precisions: ClassVar[tuple[Precision, ...]]
+
+    def __init__(self, case: Case) -> None:
+        self.case = case
+
+    @abstractmethod
+    def missing(self) -> str | None:
+        """Why it cannot run on this machine, or `None` if it can."""
+
+    @abstractmethod
+    def describe(self) -> str:
+        """Its version and device, in a few words."""
+
+    @abstractmethod
+    def default_precisions(self) -> tuple[Precision, ...]:
+        """What the main job checks when no precision is asked for."""
+
+    @abstractmethod
+    def engine(self, source: Source, precision: Precision) -> Engine:
+        """Raises `UnsupportedError` if it has no way to run this model at this precision."""
+
+    @abstractmethod
+    def stage(self, stage: Stage) -> StageFunction:
+        """Raises `UnsupportedError` if it has no way to run this stage."""
+
+
+class ProgramBackend(Backend):
+    """A backend that runs any stage by executing the stage's program."""
+
+    def stage(self, stage: Stage) -> StageFunction:
+        return partial(stage.run, self.compile(stage))
+
+    @abstractmethod
+    def compile(self, stage: Stage) -> Execute: ...

@@ -1,0 +1,1 @@
+"""Measuring differences. Measurements hold no verdict."""

@@ -1,0 +1,119 @@
+"""Matching two sets of detections, whatever their order. A row is x1, y1, x2, y2, score, class."""
+
+from collections import Counter
+from dataclasses import dataclass
+
+import numpy as np
+
+from parity.core.results import Agreement, Change
+from parity.core.tensors import Array
+
+SAME_OBJECT_IOU = 0.4
+MOVED_IOU = 0.9
+RESCORED_BY = 0.05
+
+_BLOCK = 1 << 20
+_FADE = 3.0
+"""An unmatched box costs this many times its lead over the threshold, up to its score: a hair costs nothing."""
+
+
+def iou(a: Array, b: Array) -> Array:
+    """Intersection over union of rows that broadcast against each other; 0 where both boxes are empty."""
+    width = np.minimum(a[..., 2], b[..., 2]) - np.maximum(a[..., 0], b[..., 0])
+    height = np.minimum(a[..., 3], b[..., 3]) - np.maximum(a[..., 1], b[..., 1])
+    overlap = np.maximum(width, 0) * np.maximum(height, 0)
+    union = (a[..., 2] - a[..., 0]) * (a[..., 3] - a[..., 1]) + (b[..., 2] - b[..., 0]) * (b[..., 3] - b[..., 1])
+    return overlap / np.maximum(union - overlap, 1e-30)
+
+
+@dataclass(frozen=True)
+class Matches:
+    """Row `left[i]` of `reference` is the same object as row `right[i]` of `actual`."""
+
+    reference: Array
+    actual: Array
+    left: Array
+    right: Array
+
+    @property
+    def pairs(self) -> tuple[Array, Array]:
+        return self.reference[self.left], self.actual[self.right]
+
+    @property
+    def lost(self) -> Array:
+        return np.delete(self.reference, self.left, 0)
+
+    @property
+    def new(self) -> Array:
+        return np.delete(self.actual, self.right, 0)
+
+    def changes(self, pixels: Array | float | None = None, score: float = RESCORED_BY) -> list[Change]:
+        """What became of each pair. A box has moved if a corner is off by `pixels`, or else by `MOVED_IOU`."""
+        wanted, got = self.pairs
+        shift = np.abs(wanted[:, :4] - got[:, :4]).max(1, initial=0)
+        moved = (iou(wanted, got) < MOVED_IOU) & (shift > 1) if pixels is None else shift > pixels
+        tests = [wanted[:, 5] != got[:, 5], moved, np.abs(wanted[:, 4] - got[:, 4]) > score]
+        return np.select(tests, ["reclassified", "moved", "rescored"], "kept").tolist()
+
+    def agreement(self, threshold: float) -> Agreement:
+        """Each box weighs its score. A pair costs its change of score and the share of the box that no longer fits."""
+        wanted, got = self.pairs
+        high, low = np.maximum(wanted[:, 4], got[:, 4]), np.minimum(wanted[:, 4], got[:, 4])
+        fit = np.where((wanted[:, :4] == got[:, :4]).all(1), 1, iou(wanted, got))
+        alone = np.concatenate([self.lost[:, 4], self.new[:, 4]]).astype(np.float64)
+        alone = np.clip(np.nan_to_num(alone, nan=1.0, neginf=1.0), 0, 1)
+        paired = np.where(wanted[:, 5] == got[:, 5], high - low * fit, _faded(high, threshold))
+        counts = Counter[str](self.changes()) + Counter(lost=len(self.lost), new=len(self.new))
+        cost = paired.sum(dtype=np.float64) + _faded(alone, threshold).sum()
+        return Agreement(cost=float(cost), weight=float(high.sum(dtype=np.float64) + alone.sum()), counts=dict(counts))
+
+
+def _faded(scores: Array, threshold: float) -> Array:
+    return np.minimum(scores, _FADE * np.abs(scores - threshold))
+
+
+def match(reference: Array, actual: Array) -> Matches:
+    """Pair the rows that show the same object: the same class first, then the closest box and score.
+
+    A row with a NaN or an infinity pairs with nothing.
+    """
+    left, right, affinity = _candidates(reference, actual)
+    order = np.argsort(-affinity, kind="stable")
+    partner: dict[int, int] = {}
+    taken: set[int] = set()
+    for i, j in zip(left[order].tolist(), right[order].tolist(), strict=True):
+        if i not in partner and j not in taken:
+            partner[i] = j
+            taken.add(j)
+    rows = sorted(partner)
+    return Matches(reference, actual, np.array(rows, np.intp), np.array([partner[i] for i in rows], np.intp))
+
+
+def _candidates(reference: Array, actual: Array) -> tuple[Array, Array, Array]:
+    """Every pair that could be one object, found in blocks so that memory does not grow with the square."""
+    found = [(np.empty(0, np.intp), np.empty(0, np.intp), np.empty(0))]
+    usable_left, usable_right = (np.flatnonzero(np.isfinite(rows).all(1)) for rows in (reference, actual))
+    others = actual[usable_right, :6]
+    step = max(1, _BLOCK // max(len(others), 1))
+    for start in range(0, len(usable_left), step):
+        block = usable_left[start : start + step]
+        rows = reference[block, None, :6]
+        with np.errstate(over="ignore", invalid="ignore"):
+            overlap = iou(rows, others)
+        near = np.ones(overlap.shape, bool)  # Tiny and empty boxes have no useful IoU.
+        for corner in range(4):
+            near &= np.abs(rows[..., corner] - others[:, corner]) <= 1
+        i, j = np.nonzero((overlap >= SAME_OBJECT_IOU) | near)
+        a, b = rows[i, 0].astype(np.float64), others[j].astype(np.float64)
+        shift = np.abs(a[:, :4] - b[:, :4]).max(1, initial=0)
+        affinity = 2.0 * (a[:, 5] == b[:, 5]) + iou(a, b) - np.abs(a[:, 4] - b[:, 4]) / 2 - 1e-6 * shift
+        found.append((block[i], usable_right[j], affinity))
+    left, right, affinity = (np.concatenate(column) for column in zip(*found, strict=True))
+    return left, right, affinity
+
+
+def describe(counts: dict[str, int]) -> str:
+    """Such as `38 kept, 2 moved, 14 lost`."""
+    order = ["kept", "moved", "rescored", "reclassified", "lost", "new"]
+    names = [*order, *(name for name in counts if name not in order)]
+    return ", ".join(f"{counts[name]:,} {name}" for name in names if counts.get(name)) or "nothing on either side"

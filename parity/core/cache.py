@@ -1,0 +1,95 @@
+"""A cache of folders, keyed by content and shared safely between processes."""
+
+import os
+import shutil
+from collections.abc import Callable
+from functools import cache
+from importlib import metadata, util
+from pathlib import Path
+from typing import TypeVar
+
+import msgspec
+import numpy as np
+import xxhash
+
+T = TypeVar("T")
+
+DEFAULT_LIMIT_GB = 10.0
+
+
+def root() -> Path:
+    """`$PARITY_CACHE`, or `parity` in the user's cache folder."""
+    base = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+    return Path(os.environ.get("PARITY_CACHE") or base / "parity") / "entries"
+
+
+def digest(*parts: object) -> str:
+    """A hash of bytes, arrays, settings (anything with a faithful `repr`) and, for a `Path`, the file's content."""
+    state = xxhash.xxh3_128()
+    for part in parts:
+        if isinstance(part, Path):
+            with part.open("rb") as file:
+                while block := file.read(1 << 22):
+                    state.update(block)
+        elif isinstance(part, np.ndarray):
+            state.update(f"{part.dtype}{part.shape}".encode())
+            state.update(np.ascontiguousarray(part).reshape(-1).view(np.uint8).data)
+        else:
+            state.update(part if isinstance(part, bytes) else repr(part).encode())
+        state.update(b"\0")
+    return state.hexdigest()
+
+
+@cache
+def version(*distributions: str) -> str | None:
+    """The version of the first of these distributions that is installed, without importing it."""
+    return next((found.version for name in distributions for found in metadata.distributions(name=name)), None)
+
+
+@cache
+def code(*modules: str) -> str:
+    """A hash of these modules' source, for keys of entries that their code produces."""
+    specs = [util.find_spec(module) for module in modules]
+    return digest(*(Path(spec.origin) for spec in specs if spec and spec.origin))
+
+
+def folder(kind: str, key: str, build: Callable[[Path], object]) -> Path:
+    """The entry for `key`, which `build` fills on first use. An interrupted build leaves no entry."""
+    entry = root() / f"{kind}-{key}"
+    if not entry.is_dir():
+        from filelock import FileLock
+
+        entry.parent.mkdir(parents=True, exist_ok=True)
+        with FileLock(f"{entry}.lock"):
+            if not entry.is_dir():
+                scratch = Path(f"{entry}.partial")
+                shutil.rmtree(scratch, ignore_errors=True)
+                scratch.mkdir()
+                build(scratch)
+                scratch.rename(entry)
+    entry.touch()
+    return entry
+
+
+def blob(kind: str, key: str, build: Callable[[], bytes]) -> bytes:
+    return (folder(kind, key, lambda entry: (entry / "blob").write_bytes(build())) / "blob").read_bytes()
+
+
+def value(kind: str, key: str, shape: type[T], build: Callable[[], T]) -> T:
+    """A cached value of any type that msgspec can encode."""
+    return msgspec.msgpack.decode(blob(kind, key, lambda: msgspec.msgpack.encode(build())), type=shape)
+
+
+def prune(keep_since: float) -> None:
+    """Drop the least recently used entries past `$PARITY_CACHE_GB`. Those used since `keep_since` stay."""
+    room = float(os.environ.get("PARITY_CACHE_GB") or DEFAULT_LIMIT_GB) * 1e9
+    try:
+        entries = [(entry.stat().st_mtime, entry) for entry in root().iterdir() if entry.is_dir()]
+        for used, entry in sorted(entries, reverse=True):
+            room -= sum(file.stat().st_size for file in entry.rglob("*"))
+            if room < 0 and used < keep_since:
+                # Renamed first, so that another run never finds half an entry.
+                shutil.rmtree(entry.rename(f"{entry}.{os.getpid()}.dropped"), ignore_errors=True)
+                Path(f"{entry}.lock").unlink(missing_ok=True)
+    except FileNotFoundError:
+        return  # Another run is pruning or building; the next run prunes again.

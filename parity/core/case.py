@@ -1,0 +1,103 @@
+"""A case: a model family, its weights, images and conventions, and what to check."""
+
+from typing import Annotated, Literal, TypeAlias, get_args
+
+from msgspec import Meta, Struct, field
+
+Precision: TypeAlias = Literal["fp32", "tf32", "fp16", "bf16", "int8", "fp8"]
+Calibrator: TypeAlias = Literal["minmax", "entropy", "percentile"]
+Fraction: TypeAlias = Annotated[float, Meta(ge=0, le=1)]
+Count: TypeAlias = Annotated[int, Meta(ge=1)]
+Side: TypeAlias = Annotated[int, Meta(ge=1, le=16384)]
+
+PRECISIONS: tuple[Precision, ...] = get_args(Precision)
+QUANTISED: tuple[Precision, ...] = ("int8", "fp8")
+"""Precisions that need calibrated scales."""
+
+
+class Table(Struct, frozen=True, forbid_unknown_fields=True, kw_only=True):
+    """A table of a case file."""
+
+
+class PreprocessSettings(Table, frozen=True):
+    fit: Literal["letterbox", "stretch", "crop"] = "letterbox"
+    sampling: Literal["bilinear", "nearest", "cubic"] = "bilinear"
+    antialias: bool = False
+    """Resize as Pillow does. Otherwise as OpenCV does."""
+    centered: bool = True
+    pad_value: Annotated[int, Meta(ge=0, le=255)] = 114
+    crop_fraction: Annotated[float, Meta(gt=0, le=1)] = 1.0
+    channels: Literal["rgb", "bgr"] = "rgb"
+    divisor: Annotated[float, Meta(gt=0)] = 255.0
+    mean: tuple[float, float, float] = (0.0, 0.0, 0.0)
+    std: tuple[float, float, float] = (1.0, 1.0, 1.0)
+    layout: Literal["nchw", "nhwc"] = "nchw"
+
+
+class DecodeSettings(Table, frozen=True):
+    score_threshold: Fraction = 0.25
+    multi_label: bool = False
+    raw: bool = False
+    """The network ends at its undecoded heads."""
+    anchors: tuple[tuple[tuple[float, float], ...], ...] = ()
+    """Width and height in pixels, for each output in order."""
+    strides: tuple[Count, ...] = ()
+
+
+class NmsSettings(Table, frozen=True):
+    iou_threshold: Fraction = 0.7
+    class_agnostic: bool = False
+    max_detections: Count = 300
+
+
+class ExportSettings(Table, frozen=True):
+    opset: Annotated[int, Meta(ge=13, le=28)] = 17
+    exporter: Literal["torchscript", "dynamo"] = "torchscript"
+    simplify: bool = False
+
+
+class ShapeSettings(Table, frozen=True):
+    """A dynamic input's range, each as `[batch, height, width]`."""
+
+    min: tuple[Count, Side, Side]
+    opt: tuple[Count, Side, Side]
+    max: tuple[Count, Side, Side]
+
+
+class TensorRTSettings(Table, frozen=True):
+    workspace_mb: Count | None = None
+    plugins: tuple[str, ...] = ()
+    timing_cache: str | None = None
+
+
+class Case(Table, frozen=True):
+    """Each top-level key that has an option of the same name means what the option means."""
+
+    family: str
+    name: str = ""
+    weights: str | None = None
+    images: str | None = None
+    limit: Count | None = None
+    imgsz: tuple[Side, Side] | None = None
+    names: tuple[str, ...] = ()
+    labels: str | None = None
+    calibration: str | None = None
+    calibration_count: Count = 32
+    calibrator: Calibrator = "minmax"
+    backend: tuple[str, ...] = ()
+    precision: tuple[Precision, ...] = ()
+    onnx: str | None = None
+    engine: str | None = None
+    dumps: str | None = None
+    out: str | None = None
+    trust: bool = False
+    dump_layers: bool = False
+    max_drop: Fraction = 0.01
+    candidates: dict[str, str] = field(default_factory=dict)
+    """The user's own code for a stage: `module:function`, `file.py:function` or `file.cu`."""
+    preprocess: PreprocessSettings = PreprocessSettings()
+    decode: DecodeSettings = DecodeSettings()
+    nms: NmsSettings = NmsSettings()
+    export: ExportSettings = ExportSettings()
+    shapes: ShapeSettings | None = None
+    tensorrt: TensorRTSettings = TensorRTSettings()

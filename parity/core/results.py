@@ -1,0 +1,150 @@
+"""What a run found: the content of results.json."""
+
+from typing import Any, Literal, TypeAlias
+
+from msgspec import Struct, field
+
+from parity.core.stats import Stats
+
+FORMAT = 1
+
+Status: TypeAlias = Literal["pass", "fail", "error", "skip"]
+Verdict: TypeAlias = Literal["pass", "fail", "error"]
+Change: TypeAlias = Literal["kept", "moved", "rescored", "reclassified", "lost", "new"]
+
+EXIT_STATUS: dict[Verdict, int] = {"pass": 0, "fail": 1, "error": 2}
+
+
+class Finding(Struct, kw_only=True):
+    target: str
+    stage: str
+    layer: str | None = None
+    """A node of the target's ONNX graph."""
+    module: str | None = None
+    cause: str = "unknown"
+    message: str
+    fix: str = ""
+    emulated: bool = False
+    """The evidence comes from replay, not from the target's runtime."""
+    evidence: dict[str, Any] = field(default_factory=dict)
+
+
+class Agreement(Struct, kw_only=True):
+    """How far the final results (detections, pixels, classes) are from the reference's. Sums over images."""
+
+    cost: float = 0.0
+    weight: float = 0.0
+    """What `cost` would be if nothing agreed. Zero where there was nothing to compare."""
+    counts: dict[str, int] = field(default_factory=dict)
+    """For detections, the number of each `Change`."""
+
+    @property
+    def loss(self) -> float:
+        """0 for the same results, 1 for results that share nothing."""
+        return self.cost / self.weight if self.weight else 0.0
+
+    def __add__(self, other: "Agreement") -> "Agreement":
+        counts = {key: self.counts.get(key, 0) + other.counts.get(key, 0) for key in self.counts | other.counts}
+        return Agreement(cost=self.cost + other.cost, weight=self.weight + other.weight, counts=counts)
+
+
+class Layer(Struct, kw_only=True):
+    name: str
+    """The node in the target's graph."""
+    op: str = ""
+    tensor: str = ""
+    module: str | None = None
+    inputs: list[str] = field(default_factory=list)
+    """The nearest compared layers that feed it."""
+    precision: str | None = None
+    fused: str | None = None
+    """The runtime's own name for the layer that it ran in."""
+    accumulated: Stats | None = None
+    isolated: Stats | None = None
+    limit: float | None = None
+    """The largest relative isolated error that its precision explains."""
+    impact: float | None = None
+    """Emulated: its estimated share of the harm to the final results."""
+    wrong: bool = False
+    dump: str | None = None
+
+
+class Coverage(Struct, kw_only=True):
+    tensors: int
+    compared: int
+    unmatched: list[str]
+    module_calls: int = 0
+    paired_calls: int = 0
+    probing_moved_output: bool = False
+
+
+class StageResult(Struct, kw_only=True):
+    name: str
+    status: Status
+    summary: str = ""
+    """One line: the figure that decided, or why the stage did not run."""
+    isolated: dict[str, Stats] = field(default_factory=dict)
+    """By part, such as boxes and scores."""
+    limits: dict[str, float] = field(default_factory=dict)
+    agreement: Agreement | None = None
+    """The final results when this stage alone is the target's."""
+    chained: str = ""
+    """How its output differs when it is fed the target's own earlier outputs."""
+
+
+class ImageResult(Struct, kw_only=True):
+    name: str
+    agreement: Agreement
+
+
+class Target(Struct, kw_only=True):
+    name: str
+    status: Status
+    reason: str = ""
+    backend: str = ""
+    precision: str = ""
+    device: str = ""
+    emulated: bool = False
+    notes: list[str] = field(default_factory=list)
+    stages: list[StageResult] = field(default_factory=list)
+    agreement: Agreement | None = None
+    """The chained pipeline's final results."""
+    images: list[ImageResult] = field(default_factory=list)
+    layers: list[Layer] = field(default_factory=list)
+    coverage: Coverage | None = None
+
+
+class Provenance(Struct, kw_only=True):
+    command: str = ""
+    hashes: dict[str, str] = field(default_factory=dict)
+    versions: dict[str, str] = field(default_factory=dict)
+    gpu: str | None = None
+    started: str = ""
+    seconds: float = 0.0
+
+
+class Results(Struct, kw_only=True):
+    format: int = FORMAT
+    verdict: Verdict
+    case: str = ""
+    headline: str = ""
+    """Which weights ran on which images."""
+    reason: str = ""
+    """Why the verdict is `error`."""
+    notes: list[str] = field(default_factory=list)
+    stages: list[str] = field(default_factory=list)
+    class_names: list[str] = field(default_factory=list)
+    findings: list[Finding] = field(default_factory=list)
+    targets: list[Target] = field(default_factory=list)
+    provenance: Provenance = field(default_factory=Provenance)
+
+    @property
+    def exit_status(self) -> int:
+        return EXIT_STATUS[self.verdict]
+
+
+def worst(statuses: list[Status]) -> Verdict:
+    """A failure outranks an error, and nothing checked is never a pass."""
+    if "fail" in statuses:
+        return "fail"
+    return "pass" if "pass" in statuses and "error" not in statuses else "error"

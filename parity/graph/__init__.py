@@ -1,0 +1,1 @@
+"""ONNX graphs: export, precision conversion, quantisation, pairing and replay."""

@@ -1,0 +1,227 @@
+"""An indexed, read-only view of an ONNX model."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx
+from google.protobuf.message import DecodeError
+from onnx import NodeProto, TensorProto, helper, numpy_helper
+
+from parity.core import cache
+from parity.core.case import Precision
+from parity.core.errors import InputError, one_line
+from parity.core.tensors import Array, TensorSpec
+
+FLOAT_TYPES = frozenset({TensorProto.FLOAT, TensorProto.FLOAT16, TensorProto.BFLOAT16, TensorProto.DOUBLE})
+FP8_TYPES = frozenset({TensorProto.FLOAT8E4M3FN, TensorProto.FLOAT8E5M2})
+QUANTISERS = frozenset({"QuantizeLinear", "DequantizeLinear", "DynamicQuantizeLinear"})
+WEIGHTED = frozenset({"Conv", "ConvTranspose", "Gemm", "MatMul"})
+
+
+class Graph:
+    """Takes ownership of `model`, gives its nodes unique names and puts them in running order.
+
+    A rewrite starts from `copy_model()` and wraps the result in a new `Graph`.
+    """
+
+    def __init__(self, model: onnx.ModelProto) -> None:
+        self.model = model
+        _name_nodes(model.graph)
+        _sort_nodes(model.graph)
+        self.nodes: list[NodeProto] = list(model.graph.node)
+        self.initializers = {tensor.name: tensor for tensor in model.graph.initializer}
+        self.inputs = tuple(_spec(value) for value in model.graph.input if value.name not in self.initializers)
+        self.outputs = tuple(_spec(value) for value in model.graph.output)
+        self.by_name = {node.name: node for node in self.nodes}
+        self.producer = {output: node for node in self.nodes for output in node.output if output}
+        self.consumers: dict[str, list[NodeProto]] = defaultdict(list)
+        for node in self.nodes:
+            for name in dict.fromkeys(reads(node)):
+                self.consumers[name].append(node)
+
+    @classmethod
+    def load(cls, path: Path) -> "Graph":
+        try:
+            model = onnx.load(path, format="protobuf")
+        except (OSError, DecodeError, ValueError, onnx.checker.ValidationError) as error:
+            raise InputError(f"{path}: not a readable ONNX model ({one_line(error)})") from error
+        if not model.graph.node or not model.graph.output:
+            raise InputError(f"{path}: not a readable ONNX model (it holds no graph)")
+        return cls(model)
+
+    def copy_model(self) -> onnx.ModelProto:
+        model = onnx.ModelProto()
+        model.CopyFrom(self.model)
+        return model
+
+    @cached_property
+    def digest(self) -> str:
+        """A hash of everything that decides what the graph computes."""
+        graph = self.model.graph
+        parts = (*self.model.opset_import, *self.model.functions, *graph.input, *graph.output, *graph.node)
+        return cache.digest(*(cache.digest(part.SerializeToString()) for part in (*parts, *graph.initializer)))
+
+    @cached_property
+    def opset(self) -> int:
+        return next((entry.version for entry in self.model.opset_import if entry.domain in ("", "ai.onnx")), 0)
+
+    @cached_property
+    def metadata(self) -> dict[str, str]:
+        return {entry.key: entry.value for entry in self.model.metadata_props}
+
+    def constant(self, name: str) -> Array | None:
+        """The value of an initializer or a Constant node, looking through Identity."""
+        if name in self.initializers:
+            return numpy_helper.to_array(self.initializers[name])
+        node = self.producer.get(name)
+        if node is not None and node.op_type == "Identity":
+            return self.constant(node.input[0])
+        if node is not None and node.op_type == "Constant":
+            ((kind, value),) = attributes(node).items()
+            return np.asarray(value, np.float32 if kind.startswith("value_float") else None)
+        return None
+
+    @cached_property
+    def activations(self) -> frozenset[str]:
+        """The inputs, and every tensor that depends on their values rather than only their shapes."""
+        found = {spec.name for spec in self.inputs}
+        for node in self.nodes:
+            if node.op_type not in ("Shape", "Size") and not found.isdisjoint(reads(node)):
+                found.update(filter(None, node.output))
+        return frozenset(found)
+
+    @cached_property
+    def values(self) -> dict[str, onnx.ValueInfoProto]:
+        """The type and shape of each tensor, as far as inference can tell."""
+        light = onnx.ModelProto(ir_version=self.model.ir_version)
+        light.opset_import.extend(self.model.opset_import)
+        light.functions.extend(self.model.functions)
+        source, graph = self.model.graph, light.graph
+        graph.node.extend(source.node)
+        graph.input.extend(value for value in source.input if value.name not in self.initializers)
+        graph.output.extend(source.output)
+        # Inference reads only small constants, and copying the weights would be most of its time.
+        for tensor in source.initializer:
+            if np.prod(tensor.dims) <= 64:
+                graph.initializer.append(tensor)
+            else:
+                graph.input.append(helper.make_tensor_value_info(tensor.name, tensor.data_type, tensor.dims))
+        small = [helper.make_tensor_value_info(t.name, t.data_type, t.dims) for t in graph.initializer]
+        inferred = onnx.shape_inference.infer_shapes(light, data_prop=True).graph
+        every = (*source.value_info, *small, *inferred.input, *inferred.value_info, *inferred.output)
+        return {value.name: value for value in every}
+
+    def element_type(self, name: str) -> int:
+        """A `TensorProto` type; `UNDEFINED` where inference cannot tell."""
+        value = self.values.get(name)
+        return TensorProto.UNDEFINED if value is None else value.type.tensor_type.elem_type
+
+    @cached_property
+    def precision(self) -> Precision:
+        """The narrowest precision that the graph is written in."""
+        stored = {tensor.data_type for tensor in self.initializers.values()}
+        stored |= {a.t.data_type if a.name == "value" else a.i for a in self._type_attributes()}
+        stored |= {value.type.tensor_type.elem_type for value in self.model.graph.input}
+        if stored & FP8_TYPES:
+            return "fp8"
+        operators = {node.op_type for node in self.nodes}
+        if any(op in QUANTISERS or op.startswith("QLinear") or op.endswith("Integer") for op in operators):
+            return "int8"
+        return "bf16" if TensorProto.BFLOAT16 in stored else "fp16" if TensorProto.FLOAT16 in stored else "fp32"
+
+    def _type_attributes(self) -> Iterator[onnx.AttributeProto]:
+        wanted = {("Cast", "to"), ("Constant", "value"), ("QuantizeLinear", "output_dtype")}
+        return (a for node in self.nodes for a in node.attribute if (node.op_type, a.name) in wanted)
+
+    def exposing(self, names: Iterable[str]) -> onnx.ModelProto:
+        """A copy of the model with these tensors as further outputs, typed where inference can tell."""
+        model = self.copy_model()
+        present = {spec.name for spec in self.outputs}
+        for name in dict.fromkeys(names):
+            if name not in present:
+                output = model.graph.output.add(name=name)
+                if element_type := self.element_type(name):
+                    output.type.tensor_type.elem_type = element_type
+        return model
+
+
+def attributes(node: NodeProto) -> dict[str, Any]:
+    """A node's attributes as Python values, with strings decoded and tensors as arrays."""
+    found = {}
+    for attribute in node.attribute:
+        value = helper.get_attribute_value(attribute)
+        if isinstance(value, TensorProto):
+            value = numpy_helper.to_array(value)
+        found[attribute.name] = value.decode() if isinstance(value, bytes) else value
+    return found
+
+
+def subgraphs(node: NodeProto) -> list[onnx.GraphProto]:
+    return [attribute.g for attribute in node.attribute if attribute.type == onnx.AttributeProto.GRAPH]
+
+
+def reads(node: NodeProto) -> list[str]:
+    """The tensors that a node needs, those that an If or Loop body takes from outside included."""
+    names = [name for name in node.input if name]
+    for body in subgraphs(node):
+        own = {value.name for value in (*body.input, *body.initializer)}
+        own.update(output for inner in body.node for output in inner.output)
+        names += [name for inner in body.node for name in reads(inner) if name not in own]
+        names += [value.name for value in body.output if value.name not in own]
+    return names
+
+
+def drop_unused(graph: onnx.GraphProto) -> None:
+    """Remove the nodes and initializers that no output depends on. The nodes must be in running order."""
+    needed = {value.name for value in graph.output}
+    for index in reversed(range(len(graph.node))):
+        if needed.isdisjoint(graph.node[index].output):
+            del graph.node[index]
+        else:
+            needed.update(reads(graph.node[index]))
+    unused = {tensor.name for tensor in graph.initializer} - needed
+    for entries in (graph.initializer, graph.input):
+        for index in reversed(range(len(entries))):
+            if entries[index].name in unused:
+                del entries[index]
+
+
+def _spec(value: onnx.ValueInfoProto) -> TensorSpec:
+    tensor = value.type.tensor_type
+    dtype = helper.tensor_dtype_to_np_dtype(tensor.elem_type).name if tensor.elem_type else "float32"
+    return TensorSpec(value.name, dtype, tuple(d.dim_value if d.dim_value > 0 else None for d in tensor.shape.dim))
+
+
+def _name_nodes(graph: onnx.GraphProto) -> None:
+    seen: set[str] = set()
+    for index, node in enumerate(graph.node):
+        if not node.name or node.name in seen:
+            node.name = f"{node.name or node.op_type}#{index}"
+        seen.add(node.name)
+
+
+def _sort_nodes(graph: onnx.GraphProto) -> None:
+    """Quantisers and precision converters often leave nodes out of order, which ONNX Runtime tolerates."""
+    nodes = list(graph.node)
+    made_by = {output: index for index, node in enumerate(nodes) for output in node.output if output}
+    needs = [[made_by[name] for name in reads(node) if name in made_by] for node in nodes]
+    order: dict[int, None] = {}
+    entered: set[int] = set()
+    stack = list(reversed(range(len(nodes))))
+    while stack:
+        index = stack[-1]
+        waiting = [other for other in needs[index] if other not in order]
+        if not waiting:
+            order[stack.pop()] = None
+        elif index in entered:
+            raise InputError(f"the ONNX graph has a cycle at node {nodes[index].name}")
+        else:
+            entered.add(index)
+            stack += reversed(waiting)
+    if list(order) != list(range(len(nodes))):
+        del graph.node[:]
+        graph.node.extend(nodes[index] for index in order)

@@ -1,0 +1,48 @@
+"""ONNX Runtime sessions, opened one way everywhere."""
+
+from typing import TYPE_CHECKING
+
+import onnx
+
+from parity.core.errors import ParityError, one_line
+from parity.core.tensors import Tensors
+
+if TYPE_CHECKING:
+    import onnxruntime
+
+
+class Session:
+    """Runs a model on the CPU provider, or on the CUDA provider with no silent fallback.
+
+    `literal` turns every optimisation off, so that each node, Q/DQ included, is evaluated as written.
+    """
+
+    def __init__(
+        self, model: onnx.ModelProto, *, literal: bool = False, cuda: bool = False, tf32: bool = False
+    ) -> None:
+        import onnxruntime as ort
+
+        options = ort.SessionOptions()
+        options.log_severity_level = 4
+        # Several sessions take turns on the same cores; threads that spin between runs would slow the others.
+        options.add_session_config_entry("session.force_spinning_stop", "1")
+        if literal:
+            options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
+        provider = ("CUDAExecutionProvider", {"use_tf32": str(int(tf32))}) if cuda else "CPUExecutionProvider"
+        try:
+            self._session: onnxruntime.InferenceSession = ort.InferenceSession(
+                model.SerializeToString(), options, providers=[provider]
+            )
+        except Exception as error:  # Its exception types share no base class.
+            raise ParityError(f"ONNX Runtime cannot load the model: {one_line(error)}") from error
+        self._session.disable_fallback()
+        if cuda and "CUDAExecutionProvider" not in self._session.get_providers():
+            raise ParityError("ONNX Runtime's CUDA provider did not load, and it would have run on the CPU instead")
+        self.output_names = [output.name for output in self._session.get_outputs()]
+
+    def run(self, feeds: Tensors) -> Tensors:
+        try:
+            outputs = self._session.run(None, feeds)
+        except Exception as error:
+            raise ParityError(f"ONNX Runtime cannot run the model: {one_line(error)}") from error
+        return dict(zip(self.output_names, outputs, strict=True))

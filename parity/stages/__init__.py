@@ -1,0 +1,1 @@
+"""The steps around the network, each defined once for every backend."""

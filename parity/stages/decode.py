@@ -1,0 +1,66 @@
+"""From the network's outputs to candidate boxes."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from parity.compare.detections import match
+from parity.core.case import DecodeSettings
+from parity.core.tensors import Array, Sample, Tensors, Trace, first
+from parity.stages.base import Comparison, Execute, Program, ProgramInput, Stage, eager
+from parity.stages.boxes import SCORE_TOLERANCE, compare_rows
+from parity.stages.heads import Head
+
+
+@dataclass(frozen=True)
+class Decode(Stage):
+    """Rows of x1, y1, x2, y2, score, class and the head's extras, in anchor order, for scores above the threshold."""
+
+    name = "decode"
+    settings: DecodeSettings
+    head: Head
+
+    def reference(self, sample: Sample, trace: Trace) -> Tensors:
+        return self.run(self._eager, sample, trace)
+
+    @cached_property
+    def _eager(self) -> Execute:
+        return eager(self.program())
+
+    def program(self) -> Program:
+        from parity.stages.programs import Candidates
+
+        inputs = tuple(ProgramInput.fixed(f"head{i}", "float32", *shape) for i, shape in enumerate(self.head.shapes))
+        outputs = ("rows", "scores") if self.settings.multi_label else ("rows", "scores", "classes")
+        return Program(Candidates(self.head.dense, not self.settings.multi_label), inputs, outputs)
+
+    def run(self, execute: Execute, sample: Sample, trace: Trace) -> Tensors:
+        rows, scores, *best = execute(*(tensor.astype(np.float32, copy=False) for tensor in trace["engine"].values()))
+        chosen = np.nonzero(scores > np.float32(self.settings.score_threshold))
+        classes = best[0][chosen] if best else chosen[1]
+        rows = rows[chosen[0]]
+        return {self.name: np.column_stack([rows[:, :4], scores[chosen], classes, rows[:, 4:]]).astype(np.float32)}
+
+    def compare(self, expected: Tensors, actual: Tensors, sample: Sample, trace: Trace) -> Comparison:
+        wanted, got, threshold = first(expected), first(actual), self.settings.score_threshold
+        comparison = compare_rows(wanted, got, threshold=threshold)
+        if comparison.problem and comparison.pairs and not self.settings.multi_label:
+            return compare_rows(self._break_ties_alike(wanted, got, trace), got, threshold=threshold)
+        return comparison
+
+    def _break_ties_alike(self, wanted: Array, got: Array, trace: Trace) -> Array:
+        """`wanted`, with the other side's class wherever two classes tie for the best score."""
+        import torch
+
+        _, scores, _ = self.head.dense([torch.tensor(tensor).float() for tensor in trace["engine"].values()])
+        table = scores[0].numpy()
+        table = table[table.max(1) > np.float32(self.settings.score_threshold)]
+        matches = match(wanted, got)
+        theirs = got[matches.right, 5]
+        valid = np.isin(theirs, np.arange(table.shape[1]))
+        rows, theirs = matches.left[valid], theirs[valid]
+        tied = table[rows, theirs.astype(np.intp)] >= wanted[rows, 4] - SCORE_TOLERANCE
+        wanted = wanted.copy()
+        wanted[rows[tied], 5] = theirs[tied]
+        return wanted

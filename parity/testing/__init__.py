@@ -1,0 +1,1 @@
+"""The pytest front, and assertions for your own tests."""
