@@ -65,7 +65,7 @@ class Engine(ABC):
 
     @abstractmethod
     def run(self, feeds: Tensors) -> Tensors:
-        """The untouched model's outputs, in order, as fresh host arrays. `feeds` have the names and types of `inputs`."""
+        """The untouched model's outputs, in order, as fresh host arrays. `feeds` are named and typed as `inputs`."""
 
     @abstractmethod
     def probe(self, tensors: Sequence[str]) -> Probe:

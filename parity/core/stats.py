@@ -28,7 +28,7 @@ class Stats(Struct, kw_only=True, omit_defaults=True):
     worst_channel: int | None
     """The channel with the largest squared error."""
     worst_image: str = ""
-    channel_errors: list[float] = []  # noqa: RUF012 - msgspec copies it
+    channel_errors: list[float] = []
     """RMS error by channel."""
 
     @property

@@ -36,7 +36,7 @@ def export(
     try:
         with warnings.catch_warnings(action="ignore"), contextlib.redirect_stdout(io.StringIO()), torch.no_grad():
             if dynamo:
-                dynamic = tuple({axis: torch.export.Dim.DYNAMIC for axis in axes.get(name, ())} for name in feeds)
+                dynamic = tuple(dict.fromkeys(axes.get(name, ()), torch.export.Dim.DYNAMIC) for name in feeds)
                 options["dynamic_shapes"] = dynamic if any(dynamic) else None
                 program = torch.onnx.export(module, arguments, dynamo=True, verbose=False, **options)
                 assert program is not None
