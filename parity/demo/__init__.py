@@ -1,0 +1,1 @@
+"""The bundled demo: generated scenes (`scenes`) and the networks trained on them (`networks`)."""
