@@ -68,6 +68,10 @@ class TensorRTSettings(Table, frozen=True):
     workspace_mb: Count | None = None
     plugins: tuple[str, ...] = ()
     timing_cache: str | None = None
+    builder_flags: bool = False
+    """Leave the graph in float, and have the builder's flags and calibrators choose precisions (8.6 and 10)."""
+    probe: Literal["auto", "all", "fused"] = "auto"
+    """Read every tensor, which undoes fusion, or those between fused layers. `auto`: all, if the outputs stay."""
 
 
 class Case(Table, frozen=True):

@@ -46,6 +46,11 @@ class TensorSpec:
     dtype: str
     shape: tuple[int | None, ...]
 
+    @property
+    def sizes(self) -> tuple[int, ...]:
+        """`shape`, with 1 for each dynamic dimension."""
+        return tuple(size or 1 for size in self.shape)
+
     def accepts(self, shape: tuple[int, ...]) -> bool:
         return len(shape) == len(self.shape) and all(a in (None, b) for a, b in zip(self.shape, shape, strict=True))
 
@@ -57,6 +62,15 @@ class ShapeRange:
     min: tuple[int, ...]
     opt: tuple[int, ...]
     max: tuple[int, ...]
+
+    def excludes(self, shape: tuple[int, ...]) -> str | None:
+        """Why `shape` is not in the range, or `None` if it is."""
+        sizes = zip(self.min, shape, self.max, strict=True)
+        if len(shape) == len(self.min) and all(least <= size <= most for least, size, most in sizes):
+            return None
+        if self.min == self.max:
+            return f"{list(shape)} is not its fixed shape, {list(self.min)}"
+        return f"{list(shape)} is outside its profile, {list(self.min)} to {list(self.max)}"
 
 
 def first(tensors: Tensors) -> Array:

@@ -66,7 +66,8 @@ class Preprocess(Stage):
 
         usual = taps(2, 2, self.settings.sampling, False)[0].shape[1]
         least, most = (1, 4 * _LARGEST_SIDE // min(self.size) + 8) if self.settings.antialias else (usual, usual)
-        image = ShapeRange((1, 1, 3), (480, 640, 3), (_LARGEST_SIDE, _LARGEST_SIDE, 3))
+        # TensorRT reserves memory for the largest shape, and `run` sends only the pixels that are read.
+        image = ShapeRange((1, 1, 3), (*self.size, 3), (*(min(max(_LARGEST_SIDE, n), n * most) for n in self.size), 3))
         inputs = [ProgramInput("image", "float32", image)]
         for axis, length in zip(("row", "column"), self.size, strict=True):
             table = ShapeRange((length, least), (length, usual), (length, most))
