@@ -126,7 +126,7 @@ def _photograph(rng: np.random.Generator, image: Pixels) -> Pixels:
 
 
 def _size(rng: np.random.Generator, shortest: int, longest: int) -> tuple[int, int]:
-    long = int(rng.integers(shortest * 1.3, longest + 1))
+    long = int(rng.integers(int(shortest * 1.3), longest + 1))
     short = max(shortest, int(long * rng.uniform(0.55, 1)))
     return (long, short) if rng.random() < 0.4 else (short, long)
 
@@ -138,7 +138,7 @@ def paint_scene(rng: np.random.Generator) -> Scene:
     instances = np.zeros((height, width), np.uint8)
     classes: list[int] = []
     spare = np.zeros(MAX_OBJECTS + 1)  # pixels that each object may still lose to later ones
-    fractions = np.exp(rng.uniform(np.log(0.05), np.log(0.45), rng.integers(3, MAX_OBJECTS + 1)))
+    fractions = np.exp(rng.uniform(np.log(0.05), np.log(0.45), int(rng.integers(3, MAX_OBJECTS + 1))))
     for fraction in np.sort(fractions)[::-1]:
         label = int(rng.integers(len(CLASSES)))
         outlines, hue = _KINDS[CLASSES[label]]
