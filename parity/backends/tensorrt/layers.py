@@ -1,0 +1,80 @@
+"""An engine's fused layers, from the inspector, in terms of the ONNX graph."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import msgspec
+
+from parity.backends.base import LayerInfo
+from parity.core.case import Precision
+from parity.graph.model import Graph
+
+_NODE = re.compile(r"\[ONNX Layer: (.*?)\](?=[\x1e\x1f]|\[ONNX Layer|$)")
+_TYPES: dict[Precision, str] = {
+    "fp8": "fp8",
+    "int8": r"\bint8",
+    "bf16": "bf16|bfloat",
+    "fp16": "fp16|half",
+    "fp32": r"fp32|\bfloat\b",
+}
+"""Narrowest first. 8.6 and 10 describe a type and a layout in one phrase."""
+_HELPERS = ("kgen", "Reformat", "NoOp", "Constant", "Shuffle")
+
+
+@dataclass(frozen=True)
+class FusedLayer:
+    name: str
+    kind: str = ""
+    nodes: tuple[str, ...] = ()
+    """From its metadata, since the names of layers and internal tensors mislead. A node may lie in several layers."""
+    precision: Precision | None = None
+    outputs: tuple[str, ...] = ()
+
+
+def read_layers(inspected: str) -> list[FusedLayer]:
+    """An engine built without detailed profiling has names alone, and so no nodes or precisions."""
+    entries = msgspec.json.decode(inspected).get("Layers", [])
+    return [_layer(entry) if isinstance(entry, dict) else FusedLayer(entry) for entry in entries]
+
+
+def _layer(entry: dict[str, Any]) -> FusedLayer:
+    # Inputs decide: a float layer that quantises its result still computes in float.
+    tensors = entry.get("Inputs") or entry.get("Outputs") or []
+    types = " ".join(tensor.get("Datatype") or tensor.get("Format/Datatype", "") for tensor in tensors).lower()
+    precision = next((name for name, pattern in _TYPES.items() if re.search(pattern, types)), None)
+    if precision == "fp32" and "tf32" in entry.get("TacticName", ""):
+        precision = "tf32"
+    nodes = tuple(dict.fromkeys(_NODE.findall(entry.get("Metadata", ""))))
+    outputs = tuple(tensor["Name"] for tensor in entry.get("Outputs", ()))
+    return FusedLayer(entry["Name"], entry.get("LayerType", ""), nodes, precision, outputs)
+
+
+def narrowest(layers: Sequence[FusedLayer]) -> Precision | None:
+    used = {layer.precision for layer in layers}
+    order: tuple[Precision, ...] = ("fp8", "int8", "bf16", "fp16", "tf32", "fp32")
+    return next((precision for precision in order if precision in used), None)
+
+
+def by_node(layers: Sequence[FusedLayer]) -> dict[str, LayerInfo]:
+    """A node in several layers belongs to the one with its main kernel; the others lay out its data or add its bias."""
+    ordered = sorted(layers, key=lambda layer: (layer.kind not in _HELPERS, len(layer.nodes)))
+    return {node: LayerInfo(layer.precision, layer.name) for layer in ordered for node in layer.nodes}
+
+
+def stored_tensors(layers: Sequence[FusedLayer], graph: Graph) -> dict[str, list[str]]:
+    """For each internal tensor, the tensors of `graph` that it may hold: those that leave the layer that writes it."""
+    last = {node: layer for layer in layers for node in layer.nodes}
+    stored = {}
+    for layer in layers:
+        finished = [graph.by_name[node] for node in layer.nodes if last[node] is layer and node in graph.by_name]
+        leaving = [
+            name
+            for node in finished
+            for name in node.output
+            if any(reader.name not in layer.nodes and reader.op_type != "Shape" for reader in graph.consumers[name])
+        ]
+        if len(layer.outputs) == 1:
+            stored[layer.outputs[0]] = leaving
+    return stored
