@@ -4,6 +4,7 @@ from typing import Any, Literal, TypeAlias
 
 from msgspec import Struct, field
 
+from parity.core.repair import Repair, Study
 from parity.core.stats import Stats
 
 FORMAT = 1
@@ -136,6 +137,8 @@ class Results(Struct, kw_only=True):
     class_names: list[str] = field(default_factory=list)
     findings: list[Finding] = field(default_factory=list)
     targets: list[Target] = field(default_factory=list)
+    repair: Repair | None = None
+    study: Study | None = None
     provenance: Provenance = field(default_factory=Provenance)
 
     @property

@@ -1,0 +1,84 @@
+"""What a repair and a calibration study found: their part of results.json."""
+
+from msgspec import Struct, field
+
+
+class Trial(Struct, kw_only=True):
+    """One variant of the model against the reference, on the images that were searched on."""
+
+    label: str
+    share: float
+    """Of the multiply-adds of weighted layers, the part in the low precision."""
+    loss: float
+    """`Agreement.loss`."""
+    drop: float
+    """The loss of accuracy estimated from it, without labels."""
+
+
+class Verification(Struct, kw_only=True):
+    """A model on a real runtime, on images that were neither searched nor calibrated on."""
+
+    runtime: str
+    images: int
+    loss: float
+    estimated_drop: float
+    metric: str = ""
+    """Such as `mAP50-95`. Empty without labels, as are the figures below."""
+    accuracy: float | None = None
+    reference_accuracy: float | None = None
+
+    @property
+    def drop(self) -> float:
+        """Measured if there were labels, else estimated."""
+        if self.accuracy is None or self.reference_accuracy is None:
+            return self.estimated_drop
+        return self.reference_accuracy - self.accuracy
+
+
+class FloatLayer(Struct, kw_only=True):
+    name: str
+    module: str | None = None
+    share: float
+    """Of the multiply-adds."""
+
+
+class Repair(Struct, kw_only=True):
+    met: bool
+    summary: str
+    """One sentence: whether the goal was met, and by which figure."""
+    precision: str
+    max_drop: float
+    share: float
+    """Of the multiply-adds, the part that stays in `precision`."""
+    changes: list[str] = field(default_factory=list)
+    float_layers: list[FloatLayer] = field(default_factory=list)
+    search_images: int = 0
+    calibration_images: int = 0
+    curve: list[Trial] = field(default_factory=list)
+    """Accuracy against share, from the largest share down. The repaired model is the point with its `share`."""
+    before: Verification | None = None
+    after: Verification | None = None
+    files: dict[str, str] = field(default_factory=dict)
+    """What each file is for, by its name in the output folder."""
+
+
+class StudyRow(Struct, kw_only=True):
+    calibrator: str
+    images: int
+    """How many it was calibrated on."""
+    loss: float
+    drop: float
+    """Estimated, without labels."""
+    coverage: float
+    """The median tensor's range, as a part of the largest value seen on all calibration images."""
+
+
+class Study(Struct, kw_only=True):
+    """Each calibrator at several numbers of images, judged by emulation."""
+
+    precision: str
+    judged_images: int
+    rows: list[StudyRow]
+    advice: str
+    ranges: dict[str, dict[str, float]] = field(default_factory=dict)
+    """For each quantised tensor in running order, its range by calibrator, from all calibration images."""
