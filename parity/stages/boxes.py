@@ -20,16 +20,21 @@ def pixel_tolerance(rows: Array, least: float = PIXEL_TOLERANCE) -> Array:
 
 
 def compare_rows(
-    expected: Array, actual: Array, *, pixels: float = PIXEL_TOLERANCE, threshold: float | None = None
+    expected: Array,
+    actual: Array,
+    *,
+    pixels: float = PIXEL_TOLERANCE,
+    score: float = SCORE_TOLERANCE,
+    threshold: float | None = None,
 ) -> Comparison:
     """Every row must have its twin, save those whose score is within a hair of `threshold`."""
     if actual.ndim != 2 or actual.shape[1] not in (6, expected.shape[1]):
         return Comparison(f"the tensor is {list(actual.shape)}, expected [N,{expected.shape[1]}]", severity=np.inf)
     matches = match(expected, actual)
     wanted, got = matches.pairs
-    counts = Counter[str](matches.changes(pixel_tolerance(wanted, pixels), SCORE_TOLERANCE))
+    counts = Counter[str](matches.changes(pixel_tolerance(wanted, pixels), score))
     for change, rows in (("lost", matches.lost), ("new", matches.new)):
-        excused = np.zeros(len(rows), bool) if threshold is None else np.abs(rows[:, 4] - threshold) <= SCORE_TOLERANCE
+        excused = np.zeros(len(rows), bool) if threshold is None else np.abs(rows[:, 4] - threshold) <= score
         counts[change] = int((~(excused & np.isfinite(rows).all(1))).sum())
     pairs = {"boxes": (wanted[:, :4], got[:, :4]), "scores": (wanted[:, 4], got[:, 4])}
     if actual.shape[1] > 6:
