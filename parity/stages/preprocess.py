@@ -1,6 +1,7 @@
 """From an image to the network's input."""
 
-from dataclasses import dataclass
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
 
 import cv2
 import numpy as np
@@ -101,8 +102,20 @@ class Preprocess(Stage):
         wanted, got = first(expected), first(actual)
         if got.shape != wanted.shape:
             return Comparison(f"the tensor is {list(got.shape)}, expected {list(wanted.shape)}", severity=np.inf)
-        per_level = self.settings.divisor * np.array(self.settings.std, np.float32)
-        spatial = (0, 2, 3) if self.settings.layout == "nchw" else (0, 1, 2)
-        levels = float(np.nan_to_num((np.abs(got - wanted).max(spatial) * np.abs(per_level)).max(), nan=np.inf))
+        levels = self._levels_apart(wanted, got)
+        if levels > TOLERANCE_LEVELS and self.settings.antialias and self.settings.sampling == "cubic":
+            levels = min(levels, *(self._levels_apart(other, got) for other in self._in_either_order(sample)))
         summary = f"off by up to {levels:.3g} grey levels" if np.isfinite(got).all() else "holds NaN or infinity"
         return Comparison(summary if levels > TOLERANCE_LEVELS else None, summary, levels, {"input": (wanted, got)})
+
+    def _levels_apart(self, wanted: Array, got: Array) -> float:
+        per_level = self.settings.divisor * np.array(self.settings.std, np.float32)
+        spatial = (0, 2, 3) if self.settings.layout == "nchw" else (0, 1, 2)
+        return float(np.nan_to_num((np.abs(got - wanted).max(spatial) * np.abs(per_level)).max(), nan=np.inf))
+
+    def _in_either_order(self, sample: Sample) -> Iterator[Array]:
+        """Pillow clips a cubic's overshoot between its passes, and on tall images it may take the vertical first."""
+        whole = self.placement(sample.size)
+        for size in ((whole.source[0], whole.resized[1]), (whole.resized[0], whole.source[1])):
+            halfway = self.canvas(sample.image, Placement(whole.source, size, (0, 0), size))
+            yield self.normalise(self.canvas(halfway, replace(whole, source=size)))

@@ -12,7 +12,9 @@ def taps(source: int, resized: int, sampling: str, antialias: bool) -> tuple[Arr
     step = source / resized
     position = np.arange(resized, dtype=np.float64)[:, None]
     if sampling == "nearest":
-        index = np.floor((position + 0.5) * step if antialias else position * (1 / (resized / source)))
+        # Pillow adds up its steps, and their rounding decides where a centre falls exactly between two pixels.
+        walked = np.cumsum(np.where(position, step, step / 2), 0)
+        index = np.floor(walked if antialias else position * (1 / (resized / source)))
         return np.minimum(index, source - 1).astype(np.int32), np.ones((resized, 1), np.float32)
     centre = (position + 0.5) * step - 0.5
     stretch = max(step, 1.0) if antialias else 1.0
