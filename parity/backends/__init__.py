@@ -2,4 +2,4 @@
 
 from parity.core.registry import Registry
 
-BACKENDS = Registry("backend", __name__, "BACKEND", ["torch", "onnxruntime", "tensorrt"])
+BACKENDS = Registry("backend", __name__, "BACKEND", ["torch", "onnxruntime", "tensorrt", "cuda"])

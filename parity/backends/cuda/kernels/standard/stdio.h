@@ -1,0 +1,1 @@
+// printf is built into NVRTC.

@@ -1,0 +1,23 @@
+"""Greedy NMS over a batch."""
+
+import torch
+
+from parity.backends.cuda import runtime
+from parity.backends.cuda.rows import Rows
+from parity.core.case import NmsSettings
+
+_RANK_THREADS, _WINDOW = 256, 512
+"""As in `nms.cu`."""
+
+
+def nms(candidates: Rows, settings: NmsSettings) -> Rows:
+    """Exactly `stages.nms.greedy` for each image. Every candidate takes part, however many there are."""
+    images, capacity, columns = candidates.values.shape
+    limit = min(settings.max_detections, capacity)
+    order, kept = runtime.empty(images, capacity, dtype=torch.int32), Rows.empty(images, limit, columns)
+    rows = candidates.values, candidates.counts, capacity, columns, order
+    rule = float(settings.iou_threshold), settings.class_agnostic
+    rank, suppress = runtime.kernel("nms.cu", "rank_rows"), runtime.kernel("nms.cu", "suppress")
+    rank((runtime.blocks(capacity, _RANK_THREADS), images, 1), (_RANK_THREADS, 1, 1), *rows)
+    suppress((images, 1, 1), (_WINDOW, 1, 1), *rows, *rule, kept.values, kept.counts, limit)
+    return kept
