@@ -1,7 +1,6 @@
 """Conv and ConvTranspose nodes in our kernel, as operators for `Replay`."""
 
 import struct
-from dataclasses import dataclass
 
 import torch
 from onnx import TensorProto
@@ -69,14 +68,11 @@ class Convolutions:
         return convolve
 
 
-@dataclass
 class _Shape:
     """A node's geometry. One-dimensional convolutions run as two-dimensional ones of height 1."""
 
-    node: Node
-    weights: Tensor
-
-    def __post_init__(self) -> None:
+    def __init__(self, node: Node, weights: Tensor) -> None:
+        self.node, self.weights = node, weights
         self.window, self.groups = _Window(self.node), self.node.get("group", 1)
         self.transposed = self.node.proto.op_type == "ConvTranspose"
         require(not self.transposed or not (self.node.get("output_shape") or self.window.auto.startswith("SAME")))

@@ -100,7 +100,7 @@ class Trial:
         ]
         self._launch((*grid, 1, 1)[:3], block, *values)
 
-        outputs = []
+        outputs: list[Array] = []
         for name, buffer in self._buffers.items():
             if where := buffer.trespass(guards[name]):
                 when = " when the grid is larger than the output" if spare_blocks else ""

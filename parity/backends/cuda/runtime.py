@@ -147,7 +147,7 @@ def pinned(size: int) -> torch.Tensor:
 def to_device(tensor: DeviceArray, dtype: torch.dtype | None = None) -> torch.Tensor:
     """A contiguous tensor on the GPU: the same one, if it is that already."""
     if isinstance(tensor, np.ndarray):
-        tensor = torch.from_numpy(np.require(tensor, requirements="CW"))
+        tensor = torch.from_numpy(np.require(tensor, requirements=["C", "W"]))
     return tensor.to(DEVICE, dtype).contiguous()
 
 
