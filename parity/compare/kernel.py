@@ -65,7 +65,10 @@ def _load() -> tuple[Callable[..., None], object]:
     cpu, features = llvm.get_host_cpu_name(), llvm.get_host_cpu_features().flatten()
     machine = llvm.Target.from_triple(llvm.get_process_triple()).create_target_machine(cpu, features, opt=3, jit=True)
     key = store.digest(store.code(__name__, f"{__name__}_source"), llvmlite.__version__, machine.triple, cpu, features)
-    code = store.blob("kernel", key, lambda: _compile(llvm, machine))
+    try:
+        code = store.blob("kernel", key, lambda: _compile(llvm, machine))
+    except OSError:  # A read-only home costs a second, not the comparison.
+        code = _compile(llvm, machine)
     engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), machine)
     engine.add_object_file(llvm.ObjectFileRef.from_data(code))
     engine.finalize_object()

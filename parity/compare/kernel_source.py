@@ -28,7 +28,8 @@ _SIGNATURE = types.void(_FLOATS, _FLOATS, *[types.int64] * 4, types.float32, typ
 
 
 # Not `fastmath=True`, which assumes that there is no NaN or infinity: they must reach the sums to be noticed.
-@cfunc(_SIGNATURE, fastmath={"reassoc", "contract", "nsz"}, error_model="numpy")
+# `forceinline` removes the wrapper's error path, the only code that would need Numba's runtime.
+@cfunc(_SIGNATURE, fastmath={"reassoc", "contract", "nsz"}, error_model="numpy", forceinline=True)
 def scan(a: Any, b: Any, size: int, offset: int, run: int, channels: int, rtol: float, atol: float, out: Any) -> None:
     """Fill `out` with the figures of `kernel.Scan`, in order, and add each channel's squared error after them."""
     channel, left = offset // run % channels, run - offset % run

@@ -16,7 +16,7 @@ from parity.core.errors import InputError
 from parity.core.stats import Stats
 from parity.core.tensors import Array, DeviceArray, to_numpy
 
-_IN_PLACE = 1 << 22
+_IN_PLACE = 1 << 21
 """Elements in one call of the kernel: what has to be summed again if it meets a NaN."""
 _COPIED = 1 << 15
 """Elements converted at a time: the copies stay in the processor's cache."""
@@ -25,7 +25,7 @@ _FLOAT32 = np.dtype(np.float32)
 
 def measure(reference: DeviceArray, actual: DeviceArray, channel_axis: ChannelAxis = "auto") -> Stats:
     """How `actual` differs from `reference`. By default, axis 1 holds the channels from rank 3 on."""
-    return to_stats(total(to_numpy(reference), to_numpy(actual), channel_axis))
+    return to_stats(Sums.of(piece_sums(to_numpy(reference), to_numpy(actual), channel_axis)))
 
 
 class CpuMeter:
@@ -36,7 +36,7 @@ class CpuMeter:
         self._sums: dict[str, Sums] = {}
 
     def add(self, key: str, reference: DeviceArray, actual: DeviceArray) -> None:
-        self._pending.append((key, total(to_numpy(reference), to_numpy(actual))))
+        self._pending.append((key, Sums.of(piece_sums(to_numpy(reference), to_numpy(actual)))))
 
     def finish_image(self, name: str) -> None:
         for key, sums in self._pending:
@@ -48,16 +48,6 @@ class CpuMeter:
     def totals(self) -> dict[str, Stats]:
         self.finish_image("")
         return {key: to_stats(sums) for key, sums in self._sums.items()}
-
-
-def total(reference: Array, actual: Array, channel_axis: ChannelAxis = "auto") -> Sums:
-    sums = Sums()
-    for piece in piece_sums(reference, actual, channel_axis):
-        if sums.count:
-            sums.merge(piece)
-        else:
-            sums = piece
-    return sums
 
 
 def piece_sums(
@@ -125,10 +115,15 @@ def _needs_long_double(x: Array) -> bool:
     return bool(peak and not 1e-100 < peak < 1e100)
 
 
+def check_real(*dtypes: np.dtype) -> None:
+    for dtype in dtypes:
+        if not np.can_cast(dtype, np.float64):
+            raise InputError(f"cannot compare tensors of type {dtype}")
+
+
 @cache
 def _fits_float32(dtype: np.dtype) -> bool:
-    if dtype.kind == "c" or not np.can_cast(dtype, np.float64):
-        raise InputError(f"cannot compare tensors of type {dtype}")
+    check_real(dtype)
     return bool(np.can_cast(dtype, _FLOAT32))
 
 

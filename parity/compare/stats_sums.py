@@ -2,6 +2,7 @@
 
 import math
 import sys
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any, Literal, TypeAlias
 
@@ -47,6 +48,15 @@ class Sums:
     worst_image: str = ""
     channel_squares: Array | None = None
     """Squared error by channel."""
+
+    @classmethod
+    def of(cls, parts: Iterable["Sums"]) -> "Sums":
+        """The sum of `parts`, built in the first of them."""
+        remaining = iter(parts)
+        total = next(remaining, None) or cls()
+        for part in remaining:
+            total.merge(part)
+        return total
 
     def merge(self, other: "Sums") -> None:
         """Add another image, or another piece of the tensor. Channels are dropped if their number changes."""

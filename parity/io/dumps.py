@@ -13,11 +13,9 @@ from parity.core.paths import atomic
 from parity.core.tensors import Array, Tensors, TensorSpec, first, to_numpy
 from parity.io.formats import ARCHIVES, SUFFIXES, files_in, is_raw, lone_name, raw, read_tensors, trtexec
 
-__all__ = ["STAGES", "DumpFolder", "read_tensors", "split_stage", "write_npy", "write_raw", "write_stage"]
+__all__ = ["STAGES", "DumpFolder", "read_tensors", "split_stage", "stage_of", "write_npy", "write_raw", "write_stage"]
 
 STAGES = ("preprocess", "engine", "decode", "nms", "restore", "masks")
-
-_BINDING_STAGES = {"input": "preprocess", "output": "engine"}
 
 
 def write_stage(folder: Path, stem: str, stage: str, tensors: Tensors) -> Path:
@@ -58,6 +56,14 @@ def split_stage(name: str, stages: Sequence[str] = STAGES) -> tuple[str, str] | 
     """The stage and the tensor's own name in `engine`, `engine.output0` or `Engine/output0`; else `None`."""
     stage, *rest = re.split(r"[./]", name, maxsplit=1)
     return (stage.lower(), "".join(rest)) if stage.lower() in stages else None
+
+
+def stage_of(file: Path, stages: Sequence[str] = STAGES) -> tuple[str, str] | None:
+    """As `split_stage`, for a file in an image's folder. trtexec's bindings are the engine's input and outputs."""
+    binding = raw.parse_name(file.stem) if is_raw(file) else None
+    if binding and binding.role:
+        return ("engine", binding.name) if binding.role == "output" else ("preprocess", "")
+    return split_stage(lone_name(file) or file.stem, stages) if file.suffix.lower() in SUFFIXES else None
 
 
 class _Part(NamedTuple):
@@ -149,15 +155,9 @@ class DumpFolder:
         if not entries:
             self._skip(folder)
         for entry in entries:
-            binding = raw.parse_name(entry.stem) if is_raw(entry) else None
             if entry.is_dir() and entry.name.lower() in self._order:
                 self._scan_stage(folder.name, entry)
-            elif binding and binding.role:
-                stage = _BINDING_STAGES[binding.role]
-                self._add(folder.name, stage, _Part(entry, binding.name if stage == "engine" else ""))
-            elif entry.suffix.lower() in SUFFIXES and (
-                split := split_stage(lone_name(entry) or entry.stem, self._order)
-            ):
+            elif split := stage_of(entry, self._order):
                 self._add(folder.name, split[0], _Part(entry, split[1]))
             else:
                 self._skip(entry)

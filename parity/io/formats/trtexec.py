@@ -34,7 +34,7 @@ def file_safe(name: str) -> str:
 
 def without_counter(stem: str) -> str:
     """The part of a debug tensor's file name that comes from the tensor's."""
-    return re.sub(r"^\d{4}_(.+?)(_to_float)?$", r"\1", stem)
+    return re.sub(r"^\d{4}_(.+?)(_to_float|_to_int8)?$", r"\1", stem)
 
 
 def outputs(entries: list[Any]) -> Iterator[tuple[str, Array]]:

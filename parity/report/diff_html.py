@@ -1,0 +1,25 @@
+"""`parity diff` as one self-contained page."""
+
+import math
+from pathlib import Path
+
+from jinja2 import Environment, FileSystemLoader, StrictUndefined
+
+from parity.compare.diff_results import Diff
+from parity.report.diff_terminal import FIGURES, figures, label
+
+_BARS = 128
+
+
+def diff_page(diff: Diff) -> str:
+    loader = FileSystemLoader(Path(__file__).with_name("templates"))
+    environment = Environment(loader=loader, autoescape=True, undefined=StrictUndefined, trim_blocks=True)
+    template = environment.get_template("diff.html")
+    return template.render(diff=diff, headings=FIGURES, figures=figures, label=label, bars=_bars)
+
+
+def _bars(errors: list[float]) -> list[tuple[int, float, float]]:
+    """The worst channel of each group of neighbours: its index, its error, and its height from 0 to 1."""
+    step, peak = math.ceil(len(errors) / _BARS), max(errors) or 1
+    worst = (max(range(i, min(i + step, len(errors))), key=errors.__getitem__) for i in range(0, len(errors), step))
+    return [(channel, errors[channel], errors[channel] / peak) for channel in worst]
