@@ -42,6 +42,15 @@ class FloatLayer(Struct, kw_only=True):
     """Of the multiply-adds."""
 
 
+class Culprit(Struct, kw_only=True):
+    """What blame found in the model before its repair."""
+
+    layer: str | None
+    module: str | None
+    cause: str
+    message: str
+
+
 class Repair(Struct, kw_only=True):
     met: bool
     summary: str
@@ -50,6 +59,7 @@ class Repair(Struct, kw_only=True):
     max_drop: float
     share: float
     """Of the multiply-adds, the part that stays in `precision`."""
+    culprits: list[Culprit] = field(default_factory=list)
     changes: list[str] = field(default_factory=list)
     float_layers: list[FloatLayer] = field(default_factory=list)
     search_images: int = 0

@@ -1,6 +1,6 @@
 """Rewriting a graph in another floating-point type, and making a half-precision graph round on any runtime."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from typing import Literal
 
 import ml_dtypes
@@ -58,10 +58,10 @@ def replace_nodes(graph: onnx.GraphProto, nodes: list[NodeProto]) -> None:
     del graph.node[:count]
 
 
-def to_float_type(graph: Graph, precision: Literal["fp16", "bf16"]) -> Graph:
+def to_float_type(graph: Graph, precision: Literal["fp16", "bf16"], keep: Collection[str] = ()) -> Graph:
     """Typed ONNX that computes in `precision`, between float32 inputs and outputs. Names are kept.
 
-    Arithmetic on shapes, If and Loop, and whatever ONNX defines for float32 alone stay in float32.
+    The nodes in `keep`, arithmetic on shapes, If and Loop, and whatever ONNX defines for float32 alone stay in float32.
     """
     graph = at_opset(widen(graph), _BF16_OPSET if precision == "bf16" else 0)
     half, model = HALVES[precision], graph.copy_model()
@@ -69,7 +69,7 @@ def to_float_type(graph: Graph, precision: Literal["fp16", "bf16"]) -> Graph:
     narrow: dict[str, str] = {}  # For each tensor, where its value is found in either type.
     wide: dict[str, str] = {}
     nodes: list[NodeProto] = []
-    plans = [_narrow_inputs(graph, node, half) for node in graph.nodes]
+    plans = [None if node.name in keep else _narrow_inputs(graph, node, half) for node in graph.nodes]
     needed_wide = outputs | {
         name
         for node, plan in zip(graph.nodes, plans, strict=True)

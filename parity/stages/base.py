@@ -5,6 +5,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, ClassVar, TypeAlias
 
+import numpy as np
+
 from parity.core.results import Agreement
 from parity.core.tensors import Array, DeviceArray, Sample, ShapeRange, Tensors, Trace
 
@@ -120,6 +122,16 @@ class Pipeline(ABC):
     @abstractmethod
     def agreement(self, reference: Trace, target: Trace) -> Agreement:
         """How far the target's final results are from the reference's, on one sample."""
+
+    def stakes(self, sample: Sample, reference: Trace, target: Trace) -> Array:
+        """Rows that `expected_drop` needs of one sample, from two finished traces."""
+        agreement = self.agreement(reference, target)
+        return np.array([[agreement.cost, agreement.weight]])
+
+    def expected_drop(self, stakes: Array) -> float:
+        """The loss of accuracy that labels would show, from all samples' `stakes`. By default each change is a loss."""
+        cost, weight = stakes.sum(0)
+        return float(cost / weight) if weight else 0.0
 
     @abstractmethod
     def distortion(self, reference: Sequence["torch.Tensor"], outputs: Sequence["torch.Tensor"]) -> "torch.Tensor":

@@ -3,14 +3,17 @@
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
+from msgspec.structs import replace
+
+from parity.compare import expected_ap
 from parity.compare.detections import match
 from parity.core.case import Case
 from parity.core.results import Agreement
-from parity.core.tensors import DeviceArray, Trace, first
+from parity.core.tensors import Array, DeviceArray, Sample, Trace, first
 from parity.stages.base import Pipeline
 from parity.stages.decode import Decode
 from parity.stages.heads import Head
-from parity.stages.nms import Nms
+from parity.stages.nms import Nms, by_score, greedy
 from parity.stages.preprocess import Preprocess
 from parity.stages.restore import Restore
 
@@ -27,12 +30,22 @@ class DetectionPipeline(Pipeline):
         self.threshold = case.decode.score_threshold
         self.before = Preprocess(case.preprocess, size)
         self.after = (Decode(case.decode, head), Nms(case.nms), Restore(self.before))
+        self._nms = case.nms
+        self._faint = Decode(replace(case.decode, score_threshold=expected_ap.LOWEST_SCORE, multi_label=True), head)
 
     def parts(self, outputs: dict[str, DeviceArray]) -> dict[str, DeviceArray]:
         return self.head.parts(list(outputs.values()))
 
     def agreement(self, reference: Trace, target: Trace) -> Agreement:
         return match(first(reference["restore"]), first(target["restore"])).agreement(self.threshold)
+
+    def stakes(self, sample: Sample, reference: Trace, target: Trace) -> Array:
+        # A broken model can score every class of every anchor above the lowest score.
+        candidates = (by_score(first(self._faint.reference(sample, trace)))[:3000] for trace in (reference, target))
+        return expected_ap.stakes(*(greedy(rows, self._nms) for rows in candidates))
+
+    def expected_drop(self, stakes: Array) -> float:
+        return expected_ap.expected_drop(stakes)
 
     def distortion(self, reference: Sequence["Tensor"], outputs: Sequence["Tensor"]) -> "Tensor":
         """Over the scores near or above the threshold on either side: their change, and their boxes' shift."""
