@@ -2,7 +2,7 @@
 
 from msgspec import Struct, field
 
-from parity.core.results import EXIT_STATUS, FORMAT, Status, Verdict
+from parity.core.results import EXIT_STATUS, FORMAT, Finding, Status, Verdict
 from parity.core.stats import Stats
 
 
@@ -37,6 +37,8 @@ class Diff(Struct, kw_only=True):
     summary: str
     reference: str
     actual: str
+    findings: list[Finding]
+    """The failures and unmatched names again, in the form that every results.json has."""
     tensors: list[TensorDiff]
     """Failures first."""
     only_in_reference: list[str] = field(default_factory=list)

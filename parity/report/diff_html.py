@@ -1,14 +1,30 @@
 """`parity diff` as one self-contained page."""
 
 import math
+from collections.abc import Callable
 from pathlib import Path
 
+import msgspec
 from jinja2 import Environment, FileSystemLoader, StrictUndefined
 
 from parity.compare.diff_results import Diff
+from parity.core.paths import write_atomically
+from parity.io.out import OutFolder
 from parity.report.diff_terminal import FIGURES, figures, label
 
 _BARS = 128
+
+
+def publish_diff(compare: Callable[[], Diff], folder: Path) -> Diff:
+    """Compare, and write index.html and results.json. If that fails, no earlier result is left behind."""
+    out = OutFolder(folder)
+    page, data = out.claim("index.html"), out.claim("results.json")
+    for path in (page, data):
+        path.unlink(missing_ok=True)
+    diff = compare()
+    write_atomically(page, diff_page(diff).encode())
+    write_atomically(data, msgspec.json.encode(diff))
+    return diff
 
 
 def diff_page(diff: Diff) -> str:

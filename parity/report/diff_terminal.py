@@ -3,12 +3,12 @@
 from collections.abc import Iterator, Sequence
 
 from rich.console import Console, RenderableType
-from rich.padding import Padding
 from rich.table import Column, Table
 from rich.text import Text
 
 from parity.compare.diff_results import Diff, TensorDiff
 from parity.core.stats import Stats
+from parity.report.terminal import plain
 
 FIGURES = ("max error", "mean error", "SNR dB", "cosine")
 
@@ -34,33 +34,28 @@ def label(tensor: TensorDiff) -> str:
     return f"{tensor.name} → {tensor.actual_name}" if tensor.actual_name else tensor.name
 
 
-def _text(words: str, style: str = "") -> Text:
-    """Names come from users' files: they carry neither markup nor control codes to the terminal."""
-    return Text("".join(c if c.isprintable() else ascii(c)[1:-1] for c in words), style)
-
-
 def _parts(diff: Diff) -> Iterator[RenderableType]:
-    yield _text(f"reference  {diff.reference}", "dim")
-    yield _text(f"actual     {diff.actual}", "dim")
+    yield plain(f"reference  {diff.reference}", "dim")
+    yield plain(f"actual     {diff.actual}", "dim")
     if diff.tensors:
         names = Column("tensor", overflow="fold"), Column("reference", overflow="fold")
         table = Table("", *names, *(Column(name, justify="right") for name in FIGURES), box=None, pad_edge=False)
         for tensor in diff.tensors[:_ROWS]:
             status = Text(tensor.status, _STYLES[tensor.status])
-            table.add_row(status, _text(label(tensor)), _text(tensor.reference_type), *figures(tensor.stats))
-        yield Padding(table, (1, 0), expand=False)
+            table.add_row(status, plain(label(tensor)), plain(tensor.reference_type), *figures(tensor.stats))
+        yield from ("", table, "")
     if len(diff.tensors) > _ROWS:
         yield Text(f"and {len(diff.tensors) - _ROWS:,} more; --out writes a page with all of them", "dim")
     for tensor in [tensor for tensor in diff.tensors if tensor.status == "fail"][:_DETAILS]:
         limit = f" ({tensor.tolerance})" if tensor.tolerance and not tensor.cause else ""
-        yield _text(tensor.name, "bold") + _text(f": {tensor.summary}{limit}", "not bold")
+        yield plain(tensor.name, "bold") + plain(f": {tensor.summary}{limit}", "not bold")
     yield from _listed("only in the reference", diff.only_in_reference, "red")
     yield from _listed("only in the actual", diff.only_in_actual, "red")
     yield from _listed("not dumps, ignored", diff.ignored, "dim")
-    yield _text(f"{diff.verdict.upper()}  {diff.summary}", f"bold {_STYLES[diff.verdict]}")
+    yield plain(f"{diff.verdict.upper()}  {diff.summary}", f"bold {_STYLES[diff.verdict]}")
 
 
 def _listed(title: str, names: Sequence[str], style: str) -> Iterator[Text]:
     if names:
         more = f" and {len(names) - _NAMES:,} more" if len(names) > _NAMES else ""
-        yield _text(f"{title}: {', '.join(names[:_NAMES])}{more}", style)
+        yield plain(f"{title}: {', '.join(names[:_NAMES])}{more}", style)

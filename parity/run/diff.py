@@ -12,14 +12,14 @@ from parity.compare.diff_results import Diff, TensorDiff
 from parity.compare.stats import check_real, piece_sums
 from parity.compare.stats_sums import Sums, to_stats
 from parity.core.errors import InputError
-from parity.core.results import Verdict
+from parity.core.results import Finding, Verdict
 from parity.core.tensors import Array, TensorSpec
 from parity.io.catalogue import Catalogue, stage_in
 from parity.run.diff_pairs import pair_names, selected
 from parity.stages.boxes import PIXEL_TOLERANCE, SCORE_TOLERANCE, compare_rows
 
 ROW_PIXELS = {"decode": PIXEL_TOLERANCE, "nms": PIXEL_TOLERANCE, "restore": 1.0}
-"""The stages whose rows come in any order, and how far a corner may move. Correct inverses round the pad differently."""
+"""The stages whose rows come in any order, and how far a corner may move. Correct inverses round differently."""
 
 MAX_ROWS = 50_000
 """Matching takes time with the square of the number of rows."""
@@ -61,11 +61,20 @@ def diff_dumps(
         tensors.append(found)
     counts = Counter[str](tensor.status for tensor in tensors)
     verdict, summary = _conclude(counts, len(lacking) + len(extra))
+    faults = [(tensor.name, tensor.cause, tensor.summary) for tensor in tensors if tensor.status == "fail"]
+    faults += [
+        (name, None, f"only in {side.root}") for side, names in ((left, lacking), (right, extra)) for name in names
+    ]
+    findings = [
+        Finding(target=str(actual), stage=stage_in(name) or "", cause=cause or "unknown", message=f"{name}: {words}")
+        for name, cause, words in faults
+    ]
     return Diff(
         verdict=verdict,
         summary=summary,
         reference=str(reference),
         actual=str(actual),
+        findings=findings,
         tensors=sorted(tensors, key=lambda tensor: tensor.status != "fail"),
         only_in_reference=lacking,
         only_in_actual=extra,
