@@ -21,7 +21,7 @@ _BEST_MISFIT, _MISFIT_SLOPE = 0.015, 0.75
 
 
 def stakes(reference: Array, actual: Array) -> Array:
-    """A row for each detection of one image: side (1 for `actual`), score, chance of an object, 1 - IoU between sides."""
+    """A row for each detection of one image: side (1 for `actual`), score, chance of an object, shift as 1 - IoU."""
     objects = reference[reference[:, 4] > _OBJECT_SCORE]
     actual = actual[np.isfinite(actual[:, :6]).all(1)]
     theirs = np.column_stack([np.ones(len(actual)), actual[:, 4], np.zeros((len(actual), 2))])

@@ -1,0 +1,29 @@
+"""INT8 as most people first make it: ONNX Runtime's `quantize_static`, with no options."""
+
+import logging
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+from types import SimpleNamespace
+
+import onnx
+
+from parity.core.progress import track
+from parity.core.tensors import Tensors
+from parity.graph.model import Graph
+
+
+def quantise_with_defaults(graph: Graph, feeds: Sequence[Tensors]) -> Graph:
+    from onnxruntime.quantization import quantize_static
+
+    stream = track("Quantising with ONNX Runtime's defaults", feeds)
+    before = logging.root.manager.disable
+    logging.disable(logging.WARNING)  # It gives its advice on the root logger.
+    try:
+        with tempfile.TemporaryDirectory() as folder:
+            source, result = Path(folder, "float.onnx"), Path(folder, "int8.onnx")
+            onnx.save(graph.model, source)
+            quantize_static(source, result, SimpleNamespace(get_next=lambda: next(stream, None)))
+            return Graph.load(result)
+    finally:
+        logging.disable(before)

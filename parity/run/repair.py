@@ -1,0 +1,75 @@
+"""`parity repair` and `parity study`, as runs with one target."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
+from pathlib import Path
+from typing import Any
+
+from parity.core.case import QUANTISED, Precision
+from parity.core.errors import InputError
+from parity.core.repair import Repair, Study
+from parity.core.results import Results
+from parity.io.calibration_cache import is_cache
+from parity.io.out import OutFolder
+from parity.run.execute import Run
+from parity.run.job import Job
+from parity.run.plan import TargetPlan, plan_targets
+from parity.run.target import Outcome
+
+DEMO_SCENES = 128
+MODELS = ("repaired.onnx", "float.onnx", "original.onnx")
+
+
+@dataclass
+class RepairOutcome(Outcome):
+    repair: Repair | None = None
+    study: Study | None = None
+
+
+class RepairRun(Run):
+    """`check` returns a `RepairOutcome`."""
+
+    def __init__(self, job: Job, check: Callable[..., Outcome], guarded: bool = False, **settings: Any) -> None:
+        case = job.case
+        if case.weights is None and case.images is None and case.limit is None:
+            job = replace(job, options=job.options | {"limit": DEMO_SCENES})
+        if not case.backend:
+            job = replace(job, options=job.options | {"backend": "onnxruntime"})
+        self._settings = settings
+        super().__init__(job, partial(check, **settings), guarded)
+
+    @cached_property
+    def plans(self) -> list[TargetPlan]:
+        case = self.job.case
+        if case.engine or case.dumps:
+            raise InputError("this works on an ONNX graph; give the file that the engine was built from with --onnx")
+        if len(case.backend) > 1 or len(case.precision) > 1 or case.backend[0].lower() == "torch":
+            raise InputError("give one --precision, and one --backend that runs ONNX")
+        if self._settings.get("ort_defaults") and (is_cache(case.calibration) or case.precision not in ((), ("int8",))):
+            raise InputError("--ort-defaults makes INT8 from images; leave out --precision and the calibration cache")
+        # What the file is written in, unless that is float: then it is the model to quantise.
+        options = {key: value for key, value in self.job.options.items() if key != "precision"}
+        own = plan_targets(replace(self.job, options=options | {"precision": []}))[0]
+        written: Precision = own.precision if case.onnx and own.precision != "fp32" else "int8"
+        precision = case.precision[0] if case.precision else written
+        if precision not in (*QUANTISED, "fp16", "bf16"):
+            raise InputError(f"there is nothing to repair at {precision}; choose int8, fp8, fp16 or bf16")
+        return [TargetPlan(f"{own.backend}-{precision}", own.backend, precision, ("engine",), True, own.unavailable)]
+
+    def clear(self) -> None:
+        """An earlier repair must not be taken for this one's."""
+        out, case = OutFolder(self.job.out), self.job.case
+        for name in MODELS:
+            for given in filter(None, (case.onnx, case.weights)):
+                if out.holds(name, Path(given)):
+                    raise InputError(f"this run would replace {given}; choose another --out")
+        super().clear()
+        for prefix in (*MODELS, "keep_float."):
+            out.clear(prefix)
+
+    def finish(self, results: Results, outcomes: Iterable[Outcome]) -> Results:
+        (outcome,) = outcomes
+        if isinstance(outcome, RepairOutcome):
+            results.repair, results.study = outcome.repair, outcome.study
+        return super().finish(results, [outcome])
