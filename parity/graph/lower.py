@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-from onnx import NodeProto, helper, numpy_helper
+from onnx import NodeProto, TensorProto, helper, numpy_helper
 
 from parity.graph.model import Graph, attributes, drop_unused
 
@@ -19,9 +19,17 @@ _MOVERS = {"Reshape", "Transpose", "Squeeze", "Unsqueeze", "Flatten", "Split", "
 
 def to_qdq(graph: Graph) -> Graph:
     """The same arithmetic with node names kept; `graph` itself if it has nothing to rewrite."""
-    if not any(node.op_type in _LOWERED for node in graph.nodes):
-        return graph
-    return _Lowering(graph).result()
+    codes = {node.output[0] for node in graph.nodes if node.op_type == "QuantizeLinear"}
+    if any(node.op_type in _LOWERED or (_moves(graph, node) and node.input[0] in codes) for node in graph.nodes):
+        return _Lowering(graph).result()
+    return graph
+
+
+def _moves(graph: Graph, node: NodeProto) -> bool:
+    if node.op_type == "Cast":  # PyTorch's exporter casts codes to the type that they have.
+        kind = attributes(node)["to"]
+        return kind in (TensorProto.INT8, TensorProto.UINT8) and graph.element_type(node.input[0]) == kind
+    return node.op_type in _MOVERS and (node.op_type != "MaxPool" or len(node.output) == 1)
 
 
 class _Lowering:
@@ -58,10 +66,9 @@ class _Lowering:
         given = [*node.input, *[""] * 9]
         if op == "QuantizeLinear" and self.is_scalar(given[1]):
             self.scales[node.output[0]] = given[1:3]
-        if op in _MOVERS and given[0] in self.scales:
+        if given[0] in self.scales and _moves(self.graph, node):
             scale = self.scales[given[0]]
-            if op == "MaxPool" and len(node.output) > 1:
-                return False
+            op, options = ("Identity", {}) if op == "Cast" else (op, options)
             self.emit(node, op, [self.dequantise(given[0], *scale), *node.input[1:]], options, scale)
             return True
         if op in _INTEGER:

@@ -71,6 +71,7 @@ def _gemm(node: Node) -> Function:
     alpha, beta, turn_a, turn_b = node.get("alpha", 1), node.get("beta", 1), node.get("transA"), node.get("transB")
 
     def gemm(a: Tensor, b: Tensor, c: Tensor | None = None) -> Tensor:
+        require(a.ndim == b.ndim == 2)
         a, b = a.T if turn_a else a, b.T if turn_b else b
         return a @ b * alpha if c is None else torch.addmm(c, a, b, beta=beta, alpha=alpha)
 
@@ -143,11 +144,10 @@ def _group_norm(node: Node) -> Function:
 
 @operator("LayerNormalization")
 def _layer_norm(node: Node) -> Function:
-    require(len(node.proto.output) == 1)
     axis, epsilon = node.get("axis", -1), node.get("epsilon", 1e-5)
 
-    def normalise(x: Tensor, scale: Tensor, bias: Tensor | None = None) -> Tensor:
+    def normalise(x: Tensor, scale: Tensor, bias: Tensor | None = None) -> Sequence[Tensor]:
         require(scale.shape == x.shape[axis:] and (bias is None or bias.shape == scale.shape))
-        return F.layer_norm(x, scale.shape, scale, bias, epsilon)
+        return torch.native_layer_norm(x, scale.shape, scale, bias, epsilon)
 
     return normalise

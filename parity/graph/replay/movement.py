@@ -179,7 +179,7 @@ def _pad(node: Node) -> Function:
     require(mode and node.opset >= 11)
 
     def padded(x: Tensor, pads: list[int], value: Any = None, axes: list[int] | None = None) -> Tensor:
-        require(axes is None)
+        require(axes is None and min(pads) >= 0)
         before, after = pads[: x.ndim], pads[x.ndim :]
         if mode == "constant":
             return pad(x, before, after, value[0] if isinstance(value, list) and value else value)

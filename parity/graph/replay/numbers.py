@@ -34,6 +34,8 @@ def as_tensor(value: DeviceArray) -> Tensor:
     array = np.asarray(value)
     if array.dtype == np.float16 or array.dtype.isbuiltin == 2:
         array = array.astype(np.float32)
+    elif array.dtype == np.uint64:
+        array = array.view(np.uint64)  # ONNX Runtime returns NumPy's other name for the type, which torch refuses.
     shareable = array.flags.writeable and min(array.strides, default=0) >= 0
     return torch.from_numpy(array if shareable else array.copy())
 

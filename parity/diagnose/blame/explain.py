@@ -1,0 +1,146 @@
+"""Culprits, and the loss that has none, put into words."""
+
+from typing import Any
+
+import torch
+
+from parity.core.results import Finding
+from parity.diagnose.blame.bench import Score
+from parity.diagnose.blame.search import MATERIAL, Culprit, Search
+from parity.diagnose.blame.sites import Mode, Site, origin
+
+_CAUSES = {
+    "overflow": ("fp16-overflow", "Keep {what} in FP32, or use BF16."),
+    "input": ("calibration-input", "Calibrate again, on inputs preprocessed exactly as they are in production."),
+    "shared": ("shared-scale", "Keep {what} in float, or give each range a scale of its own."),
+    "clipped": ("clipping", "Calibrate {what} with min-max."),
+    "oversize": ("sensitive-layer", "Calibrate {what} again on typical inputs, or keep it in float."),
+    "misfit": ("weights", "Quantise {what} again from the reference's weights."),
+    "mismatch": ("unknown", "Give the Q and DQ nodes of {what} the same positive scale and zero point."),
+    "per-tensor": ("shared-scale", "Quantise weights per channel."),
+    "": ("sensitive-layer", "Keep {what} in {wide}."),
+}
+_GROUPS = {
+    "clipped": "{count} scales cut off the largest values",
+    "oversize": "{count} scales are far wider than their values",
+    "shared": "{count} scales each hold ranges that are far apart",
+    "misfit": "the weights of {count} layers are not the reference's",
+    "per-tensor": "the weights of {count} layers have one scale for all their channels",
+}
+LEADS = 0.5
+"""A group is named after a member that does this share of its harm."""
+
+
+def explain(search: Search, culprit: Culprit) -> Finding:
+    suspect, graph = culprit.suspect, search.bench.graph
+    site = _leader(search, culprit)
+    symptom = search.symptoms.get(site) if site else None
+    kind = suspect.group or (symptom.kind if symptom else "")
+    cause, fix = _CAUSES[kind]
+    others = len(suspect.sites) - 1
+    if suspect.group in _GROUPS:
+        text = _GROUPS[kind].format(count=others + 1) + (", this one worst" if site else "")
+        cause = "unknown" if kind == "oversize" else cause
+    else:
+        assert site is not None
+        text = symptom.text if symptom else _plain(site, search.readings[site].relative_error)
+        if others:
+            text += f", and {others} more {'overflow with it' if kind == 'overflow' else 'scales do not fit'}"
+    layer = site.layer if site else None
+    if site and kind == "shared" and search.readings[site].parts:
+        joiner = origin(graph, site.tensor, through_movers=True)
+        layer = layer if joiner is None else joiner.name
+    what = "these layers" if others else "this layer's weights" if site and site.weights else "this layer"
+    evidence = {
+        "kind": suspect.sites[0].kind,
+        "layers": list(dict.fromkeys(member.layer for member in suspect.sites)),
+        "loss_alone": culprit.alone.loss,
+        "loss_before": culprit.before.loss,
+        "loss_after": culprit.after.loss,
+        "recovered": culprit.before.loss - culprit.after.loss,
+    }
+    if site:
+        evidence |= _details(search, site)
+    if site and not others and site.quantiser is not None and site.quantiser.scale is not None:
+        evidence |= _split(search, site)
+        if not kind and evidence["loss_clipping_only"] > max(2 * evidence["loss_rounding_only"], MATERIAL):
+            (cause, fix), text = _CAUSES["clipped"], "its scale cuts off the few large values that matter"
+    message = f"{text[0].upper()}{text[1:]}. {_recovery(search, culprit)}"
+    fix = fix.format(what=what, wide="FP32" if site and site.dtype else "float")
+    return _finding(layer, cause, message, fix, evidence)
+
+
+def _leader(search: Search, culprit: Culprit) -> Site | None:
+    sites = culprit.suspect.sites
+    if culprit.suspect.group not in _GROUPS:
+        return next((s for s in sites if s in search.symptoms and search.symptoms[s].kind == "input"), sites[0])
+    harms = {site: search.harm(search.tried[site]) for site in sites if site in search.tried}
+    worst = max(harms, key=harms.__getitem__, default=None)
+    return worst if worst is not None and harms[worst] >= LEADS * search.harm(culprit.alone) else None
+
+
+def _plain(site: Site, error: float) -> str:
+    name = {torch.float16: "FP16", torch.bfloat16: "BF16"}.get(site.dtype)  # type: ignore[arg-type]
+    what = "weights" if site.weights else "output"
+    how = f"rounding its {what} to {name}" if name else f"quantising its {what}"
+    return f"{how} makes an error of {error:.2%}, to which the results are sensitive"
+
+
+def _recovery(search: Search, culprit: Culprit) -> str:
+    unit, before, after = search.bench.pipeline.unit, culprit.before.loss, culprit.after.loss
+    it = "it" if len(culprit.suspect.sites) == 1 else "them"
+    if after > before - MATERIAL / 2:
+        return (
+            f"With nothing else wrong this costs {culprit.alone.loss:.0%} of the {unit}; other losses hide its undoing."
+        )
+    also = "" if culprit.before is search.target else " as well"
+    return f"Undoing {it}{also} takes the loss in {unit} from {before:.0%} to {after:.0%}."
+
+
+def _details(search: Search, site: Site) -> dict[str, Any]:
+    reading = search.readings[site]
+    details: dict[str, Any] = {"tensor": site.tensor, "readers": list(dict.fromkeys(site.readers))}
+    if not site.weights and abs(reading.peak) < float("inf"):
+        details["values"] = [reading.low, reading.high]
+    if site.quantiser is not None and site.quantiser.scale is not None:
+        details["scale"] = float(site.quantiser.scale.max())
+    return details
+
+
+def _split(search: Search, site: Site) -> dict[str, float]:
+    _, clipping, rounding = search.bench.evaluate([{}, {site: "clipping"}, {site: "rounding"}])
+    return {"loss_clipping_only": clipping.loss, "loss_rounding_only": rounding.loss}
+
+
+def spread_thin(search: Search) -> Finding:
+    """What is left once the culprits are undone, split by kind of error."""
+    bench = search.bench
+    live = [site for site in bench.sites if site not in search.undone]
+    weights, activations = [s for s in live if s.weights], [s for s in live if not s.weights]
+    kinds: dict[str, tuple[list[Site], Mode]] = {
+        "weights": (weights, "both"),
+        "rounding": (activations, "rounding"),
+        "clipping": (activations, "clipping"),
+    }
+    scores: dict[str, Score] = {
+        name: bench.evaluate([dict.fromkeys(sites, mode)])[0] for name, (sites, mode) in kinds.items()
+    }
+    layers = {site.layer for site in live}
+    message = (
+        f"{'The remaining' if search.undone else 'The'} loss of {search.left.loss:.0%} in {bench.pipeline.unit} is "
+        f"spread thin over {len(layers)} layers, with no culprit. "
+        f"Alone, the weights cost {scores['weights'].loss:.0%}, "
+        f"rounding activations {scores['rounding'].loss:.0%} and clipping them {scores['clipping'].loss:.0%}."
+    )
+    worst = max(scores, key=lambda name: scores[name].distortion)
+    fix = "Use a wider precision."
+    if bench.graph.precision in ("int8", "fp8"):
+        fix = "Run `parity repair` to find the fewest layers to keep in float."
+    evidence = {"loss": search.left.loss} | {f"loss_{name}_only": score.loss for name, score in scores.items()}
+    return _finding(None, "clipping" if worst == "clipping" else "unknown", message, fix, evidence)
+
+
+def _finding(layer: str | None, cause: str, message: str, fix: str, evidence: dict[str, Any]) -> Finding:
+    return Finding(
+        target="", stage="engine", layer=layer, cause=cause, message=message, fix=fix, emulated=True, evidence=evidence
+    )

@@ -1,0 +1,75 @@
+"""The whole of blame, from a target to findings."""
+
+import math
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+
+from parity.core.results import Finding
+from parity.core.tensors import Sample, Trace
+from parity.diagnose.blame.bench import Bench
+from parity.diagnose.blame.explain import explain, spread_thin
+from parity.diagnose.blame.search import MATERIAL, Search
+from parity.diagnose.blame.sites import Site
+from parity.diagnose.blame.survey import Reading, survey
+from parity.diagnose.blame.symptoms import symptoms
+from parity.graph.model import Graph
+from parity.stages.base import Pipeline
+
+
+@dataclass(frozen=True)
+class Blame:
+    findings: list[Finding]
+    """Worst first, with `target` and `module` left for the caller."""
+    impact: dict[str, float]
+    """Each node's estimated share of the harm."""
+    notes: list[str]
+    loss: float
+    """The target's, as replayed."""
+    float_loss: float
+    """With every site undone: what precision does not explain."""
+
+
+def blame(
+    reference: Graph, target: Graph, pipeline: Pipeline, cases: Sequence[tuple[Sample, Trace]], device: str = "cpu"
+) -> Blame:
+    """Name the layers whose precision costs `target` its results. Each case holds the reference's trace."""
+    return blame_on(Bench(reference, target, pipeline, cases, device))
+
+
+def blame_on(bench: Bench) -> Blame:
+    readings = survey(bench)
+    search = Search(bench, readings, symptoms(bench, readings))
+    findings = [explain(search, culprit) for culprit in search.run()]
+    if search.left.loss > search.usual and search.clean.loss < search.left.loss / 2:
+        findings.append(spread_thin(search))
+    impact: dict[str, float] = defaultdict(float)
+    for site, reading in readings.items():
+        impact[site.layer] += reading.impact
+    return Blame(findings, dict(impact), _notes(search), search.target.loss, search.clean.loss)
+
+
+def _notes(search: Search) -> list[str]:
+    bench, notes = search.bench, []
+    if search.clean.loss >= MATERIAL:
+        notes.append(
+            f"With all its rounding undone the graph still loses {search.clean.loss:.0%} of the {bench.pipeline.unit}."
+        )
+    if bench.unpaired:
+        notes.append(
+            f"The reference has no float weights for {len(bench.unpaired)} layers (first {bench.unpaired[0]}), "
+            "so those weights were not tested."
+        )
+    if fallbacks := bench.replay.fallbacks:
+        notes.append(f"{len(fallbacks)} nodes (first {fallbacks[0]}) ran through ONNX Runtime, which slows blame.")
+    return notes + _headroom(search.readings)
+
+
+def _headroom(readings: dict[Site, Reading]) -> list[str]:
+    largest = torch.finfo(torch.float16).max
+    peaks = {s.layer: r.peak for s, r in readings.items() if s.kind == "rounding" and s.dtype == torch.float16}
+    nearest = sorted((name for name, peak in peaks.items() if 0 < peak <= largest), key=lambda name: -peaks[name])[:3]
+    listed = ", ".join(f"{name} {math.floor(10 * largest / peaks[name]) / 10:,g}x" for name in nearest)
+    return [f"Least FP16 headroom among the tensors that fit: {listed}."] if nearest else []

@@ -1,0 +1,145 @@
+"""From leads to culprits: try each suspect alone in the float model, undo the worst in the target, and repeat."""
+
+from dataclasses import dataclass
+
+from parity.diagnose.blame.bench import Bench, Score
+from parity.diagnose.blame.sites import Site, State
+from parity.diagnose.blame.survey import Reading
+from parity.diagnose.blame.symptoms import Symptom
+from parity.graph.model import WEIGHTED
+
+SHORTLIST = 6
+MOST_CULPRITS = 5
+MATERIAL = 0.02
+"""A smaller loss is never blamed on anything."""
+USUAL = {"int8": 0.15, "fp8": 0.15, "bf16": 0.05}
+"""A loss that a sound model can show at this precision. Below it, only a scale with a symptom can be a culprit."""
+DOMINANT = 0.6
+"""A suspect that does this share of the target's harm alone is a culprit, even if another one masks its undoing."""
+NOTABLE, RECOVERS = 0.25, 0.08
+"""A lesser one must do the first share of the harm alone, and undoing it must take away the second."""
+
+
+@dataclass(frozen=True)
+class Suspect:
+    """One site, or several with one cause."""
+
+    sites: tuple[Site, ...]
+    group: str = ""
+    """What several have in common: a kind of symptom, or `per-tensor`."""
+
+    @property
+    def state(self) -> State:
+        return dict.fromkeys(self.sites, "both")
+
+
+@dataclass(frozen=True)
+class Culprit:
+    suspect: Suspect
+    alone: Score
+    """With nothing else switched on."""
+    before: Score
+    after: Score
+    """With it and every earlier culprit undone."""
+
+
+class Search:
+    def __init__(self, bench: Bench, readings: dict[Site, Reading], symptoms: dict[Site, Symptom]) -> None:
+        self.bench, self.readings, self.symptoms = bench, readings, symptoms
+        self.ranked = sorted(bench.sites, key=lambda site: -readings[site].impact)
+        self.undone: list[Site] = []
+        self.tried: dict[Site, Score] = {}
+        """Each site that has been switched on alone."""
+        self.target, self.clean = bench.evaluate([bench.without()])[0], bench.evaluate([{}])[0]
+        self.left = self.target
+        self.usual = USUAL.get(bench.graph.precision, MATERIAL)
+
+    def run(self) -> list[Culprit]:
+        culprits: list[Culprit] = []
+        while len(culprits) < MOST_CULPRITS and self.left.loss - self.clean.loss >= MATERIAL:
+            if (culprit := self._next()) is None:
+                break
+            culprits.append(culprit)
+            self.undone += culprit.suspect.sites
+            self.left = culprit.after
+        return culprits
+
+    def harm(self, score: Score) -> float:
+        return score.distortion - self.clean.distortion
+
+    def _next(self) -> Culprit | None:
+        singles, groups = self._shortlist(), self._groups()
+        suspects = [*singles, *groups]
+        alone = dict(zip(suspects, self.bench.evaluate([{}, *(s.state for s in suspects)])[1:], strict=True))
+        self.tried |= {suspect.sites[0]: alone[suspect] for suspect in singles}
+        left = self.harm(self.left)
+        harmful = [s for s in suspects if alone[s].loss - self.clean.loss >= MATERIAL]
+        harmful.sort(key=lambda s: (s.group not in ("input", "overflow"), bool(s.group), -alone[s].distortion))
+        for suspect in harmful:
+            # A total loss cannot grow, while distortion can, so either measure may show dominance.
+            if self.harm(alone[suspect]) >= DOMINANT * left or alone[suspect].loss >= 0.9:
+                (after,) = self.bench.evaluate([self.bench.without([*self.undone, *suspect.sites])])
+                return Culprit(suspect, alone[suspect], self.left, after)
+        lesser = [s for s in harmful if self.harm(alone[s]) >= NOTABLE * left]
+        lesser = sorted(lesser, key=lambda s: -alone[s].distortion)[:3]
+        states = [self.bench.without([*self.undone, *suspect.sites]) for suspect in lesser]
+        scores = self.bench.evaluate([self.bench.without(self.undone), *states])[1:]
+        for suspect, after in sorted(zip(lesser, scores, strict=True), key=lambda pair: pair[1].distortion):
+            if self.harm(after) <= (1 - RECOVERS) * left and after.loss <= self.left.loss - MATERIAL / 2:
+                return Culprit(suspect, alone[suspect], self.left, after)
+        return None
+
+    def _shortlist(self) -> list[Suspect]:
+        """Gradients miss errors too large to be linear, so symptoms and the largest errors get places too."""
+        live = [site for site in self.ranked if site not in self.undone]
+        marked = [site for site in live if site in self.symptoms]
+        chosen = marked[: SHORTLIST // 2] + sorted(marked, key=lambda s: -self.readings[s].relative_error)[:2]
+        if self.left.loss > self.usual or not self.undone:
+            chosen += live[: SHORTLIST if not self.undone else SHORTLIST // 2]
+            chosen += sorted(live, key=lambda site: -self.readings[site].relative_error)[:1]
+        return [Suspect((site,)) for site in dict.fromkeys(chosen)]
+
+    def _groups(self) -> list[Suspect]:
+        live = [site for site in self.bench.sites if site not in self.undone]
+
+        def having(*kinds: str) -> tuple[Site, ...]:
+            return tuple(site for site in live if site in self.symptoms and self.symptoms[site].kind in kinds)
+
+        groups = [Suspect(having(kind), kind) for kind in ("clipped", "oversize", "shared", "misfit")]
+        if self.left.loss > self.usual:
+            groups.append(Suspect(tuple(site for site in live if self._per_tensor(site)), "per-tensor"))
+        groups = [group for group in groups if len(group.sites) > 2]
+        groups += [Suspect(sites, "overflow") for sites in self._chains(having("overflow"))]
+        if not self.undone and self._other_inputs():
+            groups.append(Suspect(having("input", "oversize", "clipped"), "input"))
+        return groups
+
+    def _per_tensor(self, site: Site) -> bool:
+        weighted = site.kind == "weight" and self.bench.graph.by_name[site.layer].op_type in WEIGHTED
+        return weighted and site.quantiser is not None and site.quantiser.axis is None
+
+    def _other_inputs(self) -> bool:
+        """Whether calibration saw other inputs: the input's scale says so or, if it has none, the first several do."""
+        scales = [site for site in self.bench.sites if site.kind == "activation"]
+        kinds = [self.symptoms[site].kind if site in self.symptoms else "" for site in scales]
+        inputs = {spec.name for spec in self.bench.graph.inputs}
+        return "input" in kinds or (kinds[:4] == ["oversize"] * 4 and not any(s.tensor in inputs for s in scales))
+
+    def _chains(self, sites: tuple[Site, ...]) -> list[tuple[Site, ...]]:
+        """Overflows that hand their large values straight on to one another must be undone together."""
+        graph, chains = self.bench.replay.graph, []
+        rounded = {site.layer for site in self.bench.sites if site.kind == "rounding"}
+        layers = {site.layer for site in sites}
+        left = list(sites)
+        while left:
+            reached, waiting = set(), [left[0].layer]
+            while waiting:
+                name = waiting.pop()
+                if name not in reached and name in graph.by_name and (name in layers or name not in rounded):
+                    reached.add(name)
+                    waiting += [
+                        node.name for out in graph.by_name[name].output for node in graph.consumers.get(out, ())
+                    ]
+            chains.append((left[0], *(site for site in left[1:] if site.layer in reached)))
+            left = [site for site in left if site not in chains[-1]]
+        return chains

@@ -1,0 +1,116 @@
+"""Checks of each scale against the values that it has to hold. A symptom is a lead; only intervention convicts."""
+
+import math
+from dataclasses import dataclass
+from typing import Literal, TypeAlias
+
+import numpy as np
+import torch
+
+from parity.diagnose.blame.bench import Bench
+from parity.diagnose.blame.form import wrong_axis
+from parity.diagnose.blame.sites import Site, mismatched, origin
+from parity.diagnose.blame.survey import Reading
+from parity.diagnose.blame.weights import misfit
+from parity.graph.model import WEIGHTED, Graph
+
+Kind: TypeAlias = Literal["overflow", "mismatch", "misfit", "shared", "clipped", "oversize", "input"]
+
+OVERSIZE = 6.0
+"""A range this many times too wide is suspect. A few images alone leave a sound range up to about 4 times too wide."""
+FEW_STEPS = 4.0
+FAR_APART = 32.0
+HEADROOM = 1.25
+"""What calibration on more images than were seen here would add to a range."""
+
+
+@dataclass(frozen=True)
+class Symptom:
+    kind: Kind
+    text: str
+    refit: float | None = None
+    """The factor that would make the scale fit."""
+
+
+def symptoms(bench: Bench, readings: dict[Site, Reading]) -> dict[Site, Symptom]:
+    checks = {"activation": _activation, "weight": _weight, "rounding": _rounding}
+    found = {site: checks[site.kind](bench.graph, site, reading) for site, reading in readings.items()}
+    return {site: symptom for site, symptom in found.items() if symptom is not None}
+
+
+def _rounding(graph: Graph, site: Site, reading: Reading) -> Symptom | None:
+    assert site.dtype is not None
+    largest = torch.finfo(site.dtype).max
+    if not math.isfinite(reading.peak) or torch.tensor(reading.peak).to(site.dtype).isfinite():
+        return None
+    return Symptom("overflow", f"its output reaches {reading.peak:,.0f} in float, past the limit of {largest:,.0f}")
+
+
+def _activation(graph: Graph, site: Site, reading: Reading) -> Symptom | None:
+    quantiser = site.quantiser
+    if quantiser is None or quantiser.range is None or quantiser.scale is None or not 0 < reading.peak < math.inf:
+        return None
+    if mismatched(graph, quantiser):
+        return Symptom("mismatch", "its output is quantised on one scale or zero point and dequantised on another")
+    low, high, step = float(quantiser.range[0].min()), float(quantiser.range[1].max()), float(quantiser.scale.max())
+    if not high > low:
+        return Symptom("mismatch", f"its scale is {step:g}, and a scale must be positive")
+    maker = origin(graph, site.tensor, through_movers=True)
+    holds = f"holds {low:.4g} to {high:.4g}, but the values span {reading.low:.4g} to {reading.high:.4g}"
+    needed = max(reading.high / high if high > 0 else 0, reading.low / low if low < 0 else 0)
+    outside = max(reading.high - high, low - reading.low)
+    oversize = max(-low, high) / reading.peak
+    if maker is None and (oversize >= OVERSIZE or outside >= 0.4 * reading.peak):
+        return Symptom("input", f"the input's scale {holds}")
+    # Rounding alone makes an error of a twelfth of a squared step, or about 3% of the value in FP8.
+    rounding = reading.signal / 1000 if quantiser.is_float else reading.count * step * step / 12
+    if outside > step and reading.error > 2 * rounding:
+        return Symptom("clipped", f"its output's scale {holds}", needed * HEADROOM if needed > 1 else None)
+    if quantiser.is_float:  # Its steps shrink with the value, so a wide range costs nothing.
+        return None
+    parts = sorted(peak for peak in reading.parts.values() if peak > 0)
+    if parts and parts[0] < FEW_STEPS * step and parts[-1] >= FAR_APART * parts[0]:
+        return Symptom(
+            "shared",
+            f"it joins values up to {parts[-1]:.4g} and values up to {parts[0]:.3g} on one scale of {step:.4g}, "
+            f"so the smaller span {parts[0] / step:.1f} steps",
+        )
+    if oversize >= OVERSIZE:
+        text = f"its output's scale is {oversize:.0f} times too wide: it {holds}"
+        return Symptom("oversize", text, 2 * HEADROOM / oversize)
+    sparse = maker is not None and maker.op_type in ("Sigmoid", "Softmax")
+    if 0 < reading.typical < 2 * step and reading.peak >= FAR_APART * reading.typical and not sparse:
+        return Symptom(
+            "shared",
+            f"a few channels reach {reading.peak:.4g} while half stay under {reading.typical:.3g}, "
+            f"on one scale of {step:.4g}",
+        )
+    return None
+
+
+def _weight(graph: Graph, site: Site, reading: Reading) -> Symptom | None:
+    for value, hook in site.weights.values():
+        if hook(value, "both").isinf().any() and value.isfinite().all():
+            return Symptom("overflow", f"a constant of it reaches {float(value.abs().max()):,.0f} and is infinite here")
+    value, hook = next(iter(site.weights.values()))
+    held, quantiser = hook(value, "both"), site.quantiser
+    if misfit(site):
+        factor = float((held * value).sum() / (value * value).sum())
+        text = f"its weights are {factor:.3g} times the float ones"
+        if 0.8 < factor < 1.25:
+            text = "its weights or bias are further from the float ones than rounding explains"
+        return Symptom("misfit", wrong_axis(graph, graph.by_name[site.layer]) or text)
+    if quantiser is None or quantiser.range is None or quantiser.scale is None or value.ndim < 2:
+        return None
+    if float((hook(value, "clipping") - value).norm()) > float((hook(value, "rounding") - value).norm()):
+        lost = float((hook(value, "clipping") != value).float().mean())
+        return Symptom("clipped", f"the scale of its weights cuts off {lost:.1%} of them")
+    if quantiser.is_float or quantiser.scale.ndim > 1 or graph.by_name[site.layer].op_type not in WEIGHTED:
+        return None
+    peaks = value.abs().movedim(quantiser.axis or 0, 0).flatten(1).amax(1).cpu().numpy()
+    used = peaks / np.maximum(-quantiser.range[0], quantiser.range[1])
+    if 0 < (fullest := float(used.max() if quantiser.axis is None else used[used > 0].min(initial=1))) < 1 / OVERSIZE:
+        return Symptom("oversize", f"a scale of its weights is {1 / fullest:.0f} times too wide")
+    if quantiser.axis is None and (narrow := float(np.median(peaks / quantiser.scale))) < 2 * FEW_STEPS:
+        return Symptom("shared", f"all its weights share one scale, on which half the channels span {narrow:.1f} steps")
+    return None
