@@ -1,4 +1,4 @@
-"""Runs the loop of `kernel_source` as cached machine code.
+"""Runs the loops of `kernel_source` as cached machine code.
 
 Importing Numba and loading from its cache takes longer than comparing a gigabyte. So Numba runs once, the object
 code goes into Parity's own cache, and later processes load it with llvmlite alone.
@@ -14,10 +14,11 @@ import numpy as np
 
 from parity.core.tensors import Array
 
-_SYMBOL = "parity_scan"
-_PROTOTYPE = ctypes.CFUNCTYPE(  # Calls through it release the GIL.
-    None, *[ctypes.c_void_p] * 2, *[ctypes.c_int64] * 4, *[ctypes.c_float] * 2, ctypes.c_void_p
-)
+_POINTER, _INTEGER, _FLOAT = ctypes.c_void_p, ctypes.c_int64, ctypes.c_float
+_PROTOTYPES = {  # Calls through these release the GIL.
+    "scan": ctypes.CFUNCTYPE(None, _POINTER, _POINTER, *[_INTEGER] * 4, _FLOAT, _FLOAT, _POINTER),
+    "from_half": ctypes.CFUNCTYPE(None, _POINTER, _POINTER, _INTEGER),
+}
 _LOADING = threading.Lock()
 
 
@@ -44,17 +45,30 @@ def scan(
     The arrays begin `offset` elements into a tensor whose channel changes every `run` elements.
     """
     out = np.zeros(_FIGURES + channels)
-    with _LOADING:
-        function, _ = _load()
-    function(
+    _function("scan")(
         reference.ctypes.data, actual.ctypes.data, reference.size, offset, run, channels, rtol, atol, out.ctypes.data
     )
     return Scan(*out[:_FIGURES].tolist()), out[_FIGURES:]
 
 
+def as_float32(array: Array) -> Array:
+    """C-contiguous float32: `array` itself if it is that already."""
+    if array.dtype != np.float16:
+        return np.ascontiguousarray(array, np.float32)
+    halves, out = np.ascontiguousarray(array), np.empty(array.size, np.float32)
+    _function("from_half")(halves.ctypes.data, out.ctypes.data, out.size)
+    return out
+
+
 @cache
-def _load() -> tuple[Callable[..., None], object]:
-    """The function, and the engine that owns its memory."""
+def _function(name: str) -> Callable[..., None]:
+    with _LOADING:
+        return _PROTOTYPES[name](_engine().get_function_address(f"parity_{name}"))
+
+
+@cache
+def _engine() -> Any:
+    """It owns the code's memory, so it is kept for the life of the process."""
     import llvmlite
     from llvmlite import binding as llvm
 
@@ -72,12 +86,18 @@ def _load() -> tuple[Callable[..., None], object]:
     engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), machine)
     engine.add_object_file(llvm.ObjectFileRef.from_data(code))
     engine.finalize_object()
-    return _PROTOTYPE(engine.get_function_address(_SYMBOL)), engine
+    return engine
 
 
 def _compile(llvm: Any, machine: Any) -> bytes:
-    from parity.compare.kernel_source import scan as compiled
+    from parity.compare import kernel_source
 
-    module = llvm.parse_assembly(compiled.inspect_llvm())
-    module.get_function(compiled.native_name).name = _SYMBOL
-    return bytes(machine.emit_object(module))
+    linked = None
+    for name in _PROTOTYPES:
+        compiled = getattr(kernel_source, name)
+        module = llvm.parse_assembly(compiled.inspect_llvm())
+        module.get_function(compiled.native_name).name = f"parity_{name}"
+        if linked:
+            module.link_in(linked)
+        linked = module
+    return bytes(machine.emit_object(linked))

@@ -1,4 +1,4 @@
-"""The fused loop over two float32 buffers, in Numba. Imported only to compile it: see `kernel`."""
+"""The statistics kernel's loops, in Numba. Imported only to compile them: see `kernel`."""
 
 from typing import Any
 
@@ -67,3 +67,14 @@ def scan(a: Any, b: Any, size: int, offset: int, run: int, channels: int, rtol: 
     while _bits(abs(b[worst_start] - a[worst_start])) < worst and worst_start + 1 < size:
         worst_start += 1
     out[6], out[7], out[8] = _value(worst), _value(peak), worst_start
+
+
+@cfunc(types.void(types.CPointer(types.uint16), _FLOATS, types.int64), error_model="numpy", forceinline=True)
+def from_half(halves: Any, out: Any, size: int) -> None:
+    """float16 to float32 in vector lanes. NumPy's own cast takes several times as long as `scan`."""
+    for i in range(size):
+        magnitude = np.int32((halves[i] & 0x7FFF) << 13)
+        exponent = magnitude >> 23
+        normal = _value(np.int32(magnitude + ((224 if exponent == 31 else 112) << 23)))
+        subnormal = _value(np.int32(magnitude + (113 << 23))) - np.float32(2.0**-14)
+        out[i] = _value(np.int32(_bits(normal if exponent else subnormal) | (halves[i] & 0x8000) << 16))

@@ -18,8 +18,9 @@ from parity.core.tensors import Array, DeviceArray, to_numpy
 
 _IN_PLACE = 1 << 21
 """Elements in one call of the kernel: what has to be summed again if it meets a NaN."""
-_COPIED = 1 << 15
-"""Elements converted at a time: the copies stay in the processor's cache."""
+_COPIED = 1 << 17
+"""Elements made contiguous float32 at a time. The copies stay in the processor's cache, as do the next."""
+_WIDENED = 1 << 15
 _FLOAT32 = np.dtype(np.float32)
 
 
@@ -67,10 +68,11 @@ def piece_sums(
         return
     channels, run = channel_layout(shape, channel_axis)
     compiled &= _fits_float32(reference.dtype) & _fits_float32(actual.dtype)
+    direct = reference.dtype == actual.dtype == _FLOAT32 and reference.flags.c_contiguous and actual.flags.c_contiguous
     offset = 0
-    for a, b in pieces(reference, actual, _IN_PLACE if compiled else _COPIED):
+    for a, b in pieces(reference, actual, _IN_PLACE if direct else _COPIED):
         fused = _fused(a, b, offset, run, channels, rtol, atol) if compiled else None
-        for x, y in [(a, b)] if fused else pieces(a, b):
+        for x, y in [(a, b)] if fused else pieces(a, b, _WIDENED):
             sums, worst = fused or _exact(x, y, offset, run, channels, rtol, atol)
             if sums.finite:
                 sums.worst_index = unravel(offset + worst, shape)
@@ -79,17 +81,15 @@ def piece_sums(
             yield sums
 
 
-def pieces(a: Array, b: Array, in_place: int = _COPIED) -> Iterator[tuple[Array, Array]]:
-    """Views that cover both arrays in C order: small ones, or up to `in_place` where the kernel needs no copy."""
-    direct = a.dtype == b.dtype == _FLOAT32 and a.flags.c_contiguous and b.flags.c_contiguous
-    limit = in_place if direct else _COPIED
+def pieces(a: Array, b: Array, limit: int = _WIDENED) -> Iterator[tuple[Array, Array]]:
+    """Views that cover both arrays in C order, of at most `limit` elements each."""
     if a.size <= limit:
         yield a, b
     elif step := limit // (a.size // len(a)):
         yield from ((a[i : i + step], b[i : i + step]) for i in range(0, len(a), step))
     else:
         for x, y in zip(a, b, strict=True):
-            yield from pieces(x, y, in_place)
+            yield from pieces(x, y, limit)
 
 
 def unravel(position: int, shape: tuple[int, ...]) -> tuple[int, ...]:
@@ -131,7 +131,7 @@ def _fused(
     a: Array, b: Array, offset: int, run: int, channels: int, rtol: float, atol: float
 ) -> tuple[Sums, int] | None:
     """The sums and the worst element's place, or `None` where float32 cannot give them."""
-    a, b = np.ascontiguousarray(a, _FLOAT32), np.ascontiguousarray(b, _FLOAT32)
+    a, b = kernel.as_float32(a), kernel.as_float32(b)
     scan, by_channel = kernel.scan(a, b, offset, run, channels or 1, rtol, atol)
     if not math.isfinite(scan.squared_error + scan.reference_squares + scan.actual_squares + scan.products):
         return None

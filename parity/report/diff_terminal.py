@@ -10,7 +10,7 @@ from parity.compare.diff_results import Diff, TensorDiff
 from parity.core.stats import Stats
 from parity.report.terminal import plain
 
-FIGURES = ("max error", "mean error", "SNR dB", "cosine")
+FIGURES = ("max error", "SNR dB", "cosine")
 
 _STYLES = {"pass": "green", "fail": "red", "error": "red", "skip": "yellow"}
 _ROWS = 12
@@ -25,8 +25,8 @@ def show_diff(diff: Diff, console: Console) -> None:
 
 def figures(stats: Stats | None) -> list[str]:
     """The cells under `FIGURES`."""
-    values = (stats.max_error, stats.mean_error, stats.snr_db, stats.cosine) if stats else [None] * len(FIGURES)
-    forms = (".3g", ".3g", ".1f", ".6f")
+    values = (stats.max_error, stats.snr_db, stats.cosine) if stats else [None] * len(FIGURES)
+    forms = (".3g", ".1f", ".6f")
     return ["-" if value is None else format(value, form) for value, form in zip(values, forms, strict=True)]
 
 

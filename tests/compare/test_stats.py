@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 from pytest import approx
 
-from parity.compare import stats
+from parity.compare import kernel, stats
 from parity.compare.stats import CpuMeter, measure, piece_sums
 from parity.compare.stats_sums import Sums
 from parity.core.errors import InputError
@@ -54,7 +54,8 @@ def pair(random, shape, scale=1.0, noise=1e-3):
 def test_random_tensors_agree_with_the_definitions(seed, monkeypatch):
     random = np.random.default_rng(seed)
     monkeypatch.setattr(stats, "_IN_PLACE", int(random.integers(200, 5000)))
-    monkeypatch.setattr(stats, "_COPIED", int(random.integers(20, 200)))
+    monkeypatch.setattr(stats, "_COPIED", int(random.integers(20, 500)))
+    monkeypatch.setattr(stats, "_WIDENED", int(random.integers(20, 200)))
     shape = tuple(random.integers(1, 14, random.integers(0, 5)))
     types = [np.float32] * 4 + [np.float64, np.float16, ml_dtypes.bfloat16, ">f4", np.int16]
     a, b = (x.astype(types[random.integers(len(types))]) for x in pair(random, shape, 50, 10 ** random.uniform(-6, 1)))
@@ -171,11 +172,17 @@ def test_the_kernel_compiles_once_into_the_cache(tmp_path):
     assert runs == ["2.0 True\n", "2.0 False\n"]
 
 
-def test_the_kernel_needs_nothing_from_numba_at_run_time():
+def test_every_half_widens_exactly():
+    halves = np.arange(1 << 16, dtype=np.uint16).view(np.float16)
+    np.testing.assert_array_equal(kernel.as_float32(halves), halves)
+
+
+@pytest.mark.parametrize("name", ["scan", "from_half"])
+def test_the_kernel_needs_nothing_from_numba_at_run_time(name):
     from llvmlite import binding
 
-    from parity.compare.kernel_source import scan
+    from parity.compare import kernel_source
 
-    module = binding.parse_assembly(scan.inspect_llvm())
+    module = binding.parse_assembly(getattr(kernel_source, name).inspect_llvm())
     needed = [item.name for item in (*module.functions, *module.global_variables) if item.is_declaration]
-    assert [name for name in needed if not name.startswith("llvm.")] == []
+    assert [symbol for symbol in needed if not symbol.startswith("llvm.")] == []
