@@ -127,8 +127,8 @@ def _furthest_outside(
         if searched >= _SEARCHED:
             break
         searched += stop - start
-        sides = (side.reshape(-1) if side.flags.c_contiguous else side.flat for side in (reference, actual))
-        for a, b in pieces(*(side[start:stop] for side in sides)):
+        left, right = (side.reshape(-1) if side.flags.c_contiguous else side.flat for side in (reference, actual))
+        for a, b in pieces(left[start:stop], right[start:stop]):
             x, y = widen(a, b)
             with np.errstate(all="ignore"):
                 error, limit = np.abs(y - x), tolerance.atol + tolerance.rtol * np.abs(x)

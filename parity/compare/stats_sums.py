@@ -92,7 +92,7 @@ def to_stats(sums: Sums) -> Stats:
         near = 1 - (error / reference * (error / actual) - (1 - actual / reference) * (reference / actual - 1)) / 2
         cosine = min(max(float(near if error < reference / 2 else sums.products / reference / actual), -1.0), 1.0)
     channels = sums.channel_squares if sums.count else None
-    by_channel = [] if channels is None else np.sqrt(channels * (len(channels) / sums.count))
+    by_channel = np.empty(0) if channels is None else np.sqrt(channels * (len(channels) / sums.count))
     return Stats(
         count=sums.count,
         max_error=_capped(sums.max_error),

@@ -19,8 +19,9 @@ class Entry(NamedTuple):
     """`None` for the lone tensor of a file that stores no names."""
 
     @property
-    def needs_shape(self) -> bool:
-        return is_raw(self.path) and raw.parse_name(self.path.stem).shape is None
+    def vagueness(self) -> int:
+        """0 for a file with a header, 1 for one whose name states its shape, and 2 for neither."""
+        return 1 + (raw.parse_name(self.path.stem).shape is None) if is_raw(self.path) else 0
 
 
 class Catalogue:
@@ -45,7 +46,7 @@ class Catalogue:
 
     def _read(self, entry: Entry, expected: TensorSpec | None = None) -> Array:
         if entry.key is None:
-            return first(read_tensors(entry.path, expected and [expected]))
+            return first(read_tensors(entry.path, [expected] if expected else None))
         return self._open(entry.path)[entry.key]
 
     def _contents(self, file: Path) -> list[tuple[str, Entry]]:

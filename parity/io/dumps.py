@@ -117,7 +117,9 @@ class DumpFolder:
         `expected` shapes headerless files and orders the tensors that bear its names. Shapes are not checked.
         """
         self.source(stem, stage)
-        specs, tensors, origins = list(expected or ()), {}, {}
+        specs = list(expected or ())
+        tensors: Tensors = {}
+        origins: dict[str, Path] = {}
         for part in sorted(self._image(stem)[stage], key=_reading_order):
             named = [spec for spec in specs if trtexec.file_safe(spec.name) == trtexec.file_safe(part.name)]
             found = read_tensors(part.path, named or specs)

@@ -118,7 +118,7 @@ def as_rows(tensor: Array) -> Array | None:
 def _read_pair(sides: Sequence[Catalogue], names: Sequence[str], options: DiffOptions, rows: bool) -> list[Array]:
     """The side with a header is read first, and lends its shape and type to one without."""
     found: dict[int, Array] = {}
-    for i in sorted((0, 1), key=lambda i: sides[i].entries[names[i]].needs_shape):
+    for i in sorted((0, 1), key=lambda i: sides[i].entries[names[i]].vagueness):
         other = found.get(1 - i)
         shape: tuple[int | None, ...] | None = options.shape
         if shape is None and rows:

@@ -36,7 +36,7 @@ def _lone_files(*sides: Catalogue) -> bool:
 
 def _apply(renames: Mapping[str, str], left: Iterable[str], right: Mapping[str, object]) -> dict[str, str]:
     """A rename holds for a whole name, and for its last parts under every image."""
-    pairs = {}
+    pairs: dict[str, str] = {}
     for old, new in renames.items():
         found = {name: name.removesuffix(old) + new for name in left if name == old or name.endswith(f"/{old}")}
         if not found:

@@ -93,6 +93,8 @@ def test_cnpy_half_and_safetensors_bfloat16(read):
         ("x.bin", "f4", SPEC),
         ("x.bin", "f2", SPEC),
         ("x.fp16.RAW", "f2", SPEC),
+        ("x_fp16.bin", "f4", SPEC),
+        ("x_30x40.bin", "f4", SPEC),
         ("x.2x30x40.bin", "f4", None),
         ("x_2X30X40_half.bin", "f2", None),
         ("x-int8-2x30x40.raw", "i1", None),

@@ -1,5 +1,6 @@
 """Headerless files, whose shape and type stand in their name or are expected by the caller."""
 
+import contextlib
 import math
 import re
 from collections.abc import Sequence
@@ -43,6 +44,17 @@ def parse_name(stem: str) -> RawName:
 def read_raw(stem: str, data: memoryview, expected: Sequence[TensorSpec]) -> Tensors:
     """One tensor, or all of several `expected` ones end to end if the name picks none of them."""
     stated = parse_name(stem)
+    try:
+        return _read_as(stated, data, expected)
+    except InputError:
+        # The tags of `out_fp16.bin` or `input_640x640.bin` may describe the engine, not the file. Its size tells.
+        if not stated.role and len(expected) == 1 and None not in expected[0].shape:
+            with contextlib.suppress(InputError):
+                return {stated.name: _read(data, expected[0], None)}
+        raise
+
+
+def _read_as(stated: RawName, data: memoryview, expected: Sequence[TensorSpec]) -> Tensors:
     specs = [spec for spec in expected if spec.name == stated.name] or list(expected)
     if stated.shape is not None:
         specs = [TensorSpec(stated.name, specs[0].dtype if specs else "float32", stated.shape)]
