@@ -33,7 +33,9 @@ class Histogram:
         if not np.isfinite(peak):
             return self.add(values[np.isfinite(values)])
         self.peak = max(self.peak, peak)
-        if len(self.counts) and peak > 0:
+        if not peak:
+            self.counts[:1] += values.size
+        elif len(self.counts):
             import cv2
 
             self.width = self.width or peak * 1.001 / _BINS

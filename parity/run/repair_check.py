@@ -21,6 +21,7 @@ from parity.graph.model import Graph
 from parity.graph.ort_defaults import quantise_with_defaults
 from parity.graph.quantise import default_layers, insert
 from parity.io.out import OutFolder
+from parity.run.binding import bind_inputs
 from parity.run.plan import TargetPlan
 from parity.run.reference import Reference
 from parity.run.repair import RepairOutcome
@@ -130,6 +131,9 @@ def _verify(workshop: Workshop, graph: Graph, plan: TargetPlan) -> tuple[Target,
     if not tally.agreement.weight:
         raise UnsupportedError(f"there are no {reference.pipeline.unit} on the held-out images; give more images")
     target.agreement, target.notes = tally.agreement, list(engine.notes)
+    if tally.drop > reference.case.max_drop:
+        feeds = [bind_inputs(reference, engine.inputs, reference.feeds(sample)) for sample in samples[:2]]
+        target.notes += engine.explain(feeds) or ()
     runtime = target.device + (", emulated" if engine.emulated else "")
     return target, Verification(
         runtime=runtime, images=len(samples), loss=tally.agreement.loss, estimated_drop=tally.drop

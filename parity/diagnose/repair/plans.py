@@ -66,7 +66,7 @@ def quantised_plan(
 
     def worth(tensor: str) -> float:
         nearest = min(range(len(options)), key=lambda i: abs(options[i][tensor] - ranges[tensor]))
-        return harms[nearest][tensor] / max(sum(costs[name] for name in groups[tensor]), 1)
+        return harms[nearest][tensor] / _price(groups[tensor], costs)
 
     return Plan(
         lambda kept: insert(graph, (layer for layer in layers if layer.name not in kept), ranges, precision),
@@ -93,11 +93,14 @@ def half_plan(
     for site, harm in _harms(graph, build(first), judge).items():
         if site.layer in graph.by_name and site.layer not in first:
             harms[site.layer] += harm
-    # A node in float32 between two in half precision costs two casts, so none is free.
-    least = sum(costs.values()) / max(len(graph.nodes), 1) / 10 + 1
-    order = [[name] for name in sorted(harms, key=lambda name: -harms[name] / (costs.get(name, 0) + least))]
+    order = [[name] for name in sorted(harms, key=lambda name: -harms[name] / _price([name], costs))]
     changes = [f"{len(large)} tensors reach over half of FP16's limit, {large[0]} first."] if large else []
     return Plan(build, [first, *order] if first else order, frozenset(graph.by_name), changes, {})
+
+
+def _price(nodes: Sequence[str], costs: Mapping[str, int]) -> float:
+    """Changing precision costs a pass over the tensor, so even a node with no multiply-adds is not free."""
+    return sum(costs.get(name, 0) for name in nodes) + sum(costs.values()) / 500 + 1
 
 
 def _harms(graph: Graph, lowered: Graph, judge: Judge) -> dict[Site, float]:
