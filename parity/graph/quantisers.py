@@ -122,19 +122,30 @@ def _fixed(graph: Graph, name: str) -> Array | None:
     return np.full(value, options.get("value", np.zeros(1, np.float32)).flat[0])
 
 
-def folded_activation(graph: Graph, quantiser: Quantiser) -> tuple[float, float] | None:
+def folded_activation(graph: Graph, quantiser: Quantiser, reference: Graph | None = None) -> tuple[float, float] | None:
     """The bounds of the ReLU or ReLU6 that this quantiser stands in for.
 
     ONNX Runtime deletes such an activation when the range does its work, so undoing the quantiser must put it back.
+    A range may also start at 0 because calibration saw nothing lower; the float `reference` tells the two apart.
     """
     maker = graph.producer.get(quantiser.source or "")
     if maker is None or maker.op_type not in _BEFORE_RELU or quantiser.axis is not None or quantiser.range is None:
         return None
     low, high = (bound.item() for bound in quantiser.range)
-    return (0.0, 6.0 if abs(high - 6) < 1e-3 else np.inf) if low == 0 else None
+    if low != 0:
+        return None
+    if reference is not None:
+        twin = reference.producer.get(maker.output[0])
+        near = reference.nodes if twin is None else [twin, *reference.consumers.get(maker.output[0], ())]
+        if not any(node.op_type in ("Relu", "Clip") for node in near):
+            return None
+        if twin is not None and twin.op_type == "Clip" and len(twin.input) == 3:
+            top = reference.constant(twin.input[2])
+            return 0.0, np.inf if top is None else top.item()
+    return 0.0, 6.0 if abs(high - 6) < 1e-3 else np.inf
 
 
-def without_activation_quantisers(graph: Graph) -> Graph:
+def without_activation_quantisers(graph: Graph, reference: Graph | None = None) -> Graph:
     """The graph with quantised weights and float activations. Each tensor not made by Q/DQ keeps its name."""
     graph = to_qdq(graph)
     pairs = [q for q in quantisers(graph) if q.activation and q.source is not None and q.dequantise]
@@ -146,7 +157,7 @@ def without_activation_quantisers(graph: Graph) -> Graph:
         if (quantiser := undone.get(node.name)) is None:
             continue
         op, inputs = "Identity", [quantiser.source or ""]
-        if bounds := folded_activation(graph, quantiser):
+        if bounds := folded_activation(graph, quantiser, reference):
             op = "Relu" if np.isinf(bounds[1]) else "Clip"
             if op == "Clip":
                 dtype = helper.tensor_dtype_to_np_dtype(graph.element_type(inputs[0]) or TensorProto.FLOAT)

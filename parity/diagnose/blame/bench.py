@@ -10,7 +10,7 @@ from torch import Tensor
 
 from parity.core.progress import track
 from parity.core.results import Agreement
-from parity.core.tensors import Sample, Trace, to_numpy
+from parity.core.tensors import Sample, Tensors, Trace, to_numpy
 from parity.diagnose.blame.sites import Hook, Mode, Site, State, activation_sites, rounding_sites
 from parity.diagnose.blame.weights import misfit, weight_sites
 from parity.graph.convert import widen
@@ -48,17 +48,22 @@ class Bench:
         pipeline: Pipeline,
         cases: Sequence[tuple[Sample, Trace]],
         device: str = "cpu",
+        bind_inputs: Callable[[Tensors], Tensors] | None = None,
+        bind_outputs: Callable[[dict[str, Tensor]], dict[str, Tensor]] = dict,
     ) -> None:
+        """Inputs and outputs go by position, unless the target lays them out in its own way and is given bindings."""
+        self.bind_outputs = bind_outputs
         self.graph, self.pipeline = to_qdq(target), pipeline
         self.cases = [(sample, pipeline.finish(sample, trace)) for sample, trace in cases]
-        self.replay = replay = Replay(widen(without_activation_quantisers(self.graph)), device)
+        self.replay = replay = Replay(widen(without_activation_quantisers(self.graph, reference)), device)
         weights, self.unpaired = weight_sites(self.graph, replay, to_qdq(reference))
         sites = [*activation_sites(self.graph, replay.device), *rounding_sites(self.graph)]
         order = {name: index for index, name in enumerate(self.graph.by_name)}
         sites = [site for site in sites if all(name in replay.graph.producer for name in site.hooks)]
         self.sites = sorted([*weights, *sites], key=lambda site: order.get(site.layer, 0))
         names = [spec.name for spec in replay.graph.inputs]
-        self.feeds = [replay.inputs(dict(zip(names, t["preprocess"].values(), strict=True))) for _, t in self.cases]
+        bind = bind_inputs or (lambda feeds: dict(zip(names, feeds.values(), strict=True)))
+        self.feeds = [replay.inputs(bind(trace[pipeline.before.name])) for _, trace in self.cases]
         self.expected = [[as_tensor(a).to(device) for a in t["engine"].values()] for _, t in self.cases]
         self._scores: dict[frozenset[Any], Score] = {}
         self._keep_rescaled_weights()
@@ -91,7 +96,7 @@ class Bench:
                     values = self.replay.execute(whole, self.feeds[index], *switches[0])
                     for score, plan, switch in zip(scores, plans, switches[1:], strict=True):
                         outputs = self.replay.outputs(self.replay.execute(plan, values, *switch))
-                        self.add(score, index, list(outputs.values()))
+                        self.add(score, index, list(self.bind_outputs(outputs).values()))
             self._scores.update(zip(fresh, scores, strict=True))
         return [self._scores[frozenset(state.items())] for state in states]
 
@@ -102,7 +107,8 @@ class Bench:
         """Count one case's outputs in `score`."""
         sample, trace = self.cases[index]
         engine = dict(zip(trace["engine"], map(to_numpy, outputs), strict=True))
-        finished = self.pipeline.finish(sample, {"preprocess": trace["preprocess"], "engine": engine})
+        before = self.pipeline.before.name
+        finished = self.pipeline.finish(sample, {before: trace[before], "engine": engine})
         score.images.append(self.pipeline.agreement(trace, finished))
         distortion = float(self.pipeline.distortion(self.expected[index], [output.detach() for output in outputs]))
         score.distortion += math.inf if math.isnan(distortion) else distortion

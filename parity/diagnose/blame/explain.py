@@ -1,5 +1,6 @@
 """Culprits, and the loss that has none, put into words."""
 
+import math
 from typing import Any
 
 import torch
@@ -18,6 +19,7 @@ _CAUSES = {
     "misfit": ("weights", "Quantise {what} again from the reference's weights."),
     "mismatch": ("unknown", "Give the Q and DQ nodes of {what} the same positive scale and zero point."),
     "per-tensor": ("shared-scale", "Quantise weights per channel."),
+    "tail": ("sensitive-layer", "Leave everything after the last learned layers in float."),
     "": ("sensitive-layer", "Keep {what} in {wide}."),
 }
 _GROUPS = {
@@ -26,9 +28,10 @@ _GROUPS = {
     "shared": "{count} scales each hold ranges that are far apart",
     "misfit": "the weights of {count} layers are not the reference's",
     "per-tensor": "the weights of {count} layers have one scale for all their channels",
+    "tail": "{count} tensors after the last learned layers are quantised",
 }
-LEADS = 0.5
-"""A group is named after a member that does this share of its harm."""
+LEADS = 0.3
+"""A group is named after a member that does this share of its harm, and more than equal members' errors would."""
 
 
 def explain(search: Search, culprit: Culprit) -> Finding:
@@ -53,6 +56,7 @@ def explain(search: Search, culprit: Culprit) -> Finding:
     what = "these layers" if others else "this layer's weights" if site and site.weights else "this layer"
     evidence = {
         "kind": suspect.sites[0].kind,
+        "symptom": kind if kind not in ("per-tensor", "tail") else "",
         "layers": list(dict.fromkeys(member.layer for member in suspect.sites)),
         "loss_alone": culprit.alone.loss,
         "loss_before": culprit.before.loss,
@@ -65,7 +69,7 @@ def explain(search: Search, culprit: Culprit) -> Finding:
         evidence |= _split(search, site)
         if not kind and evidence["loss_clipping_only"] > max(2 * evidence["loss_rounding_only"], MATERIAL):
             (cause, fix), text = _CAUSES["clipped"], "its scale cuts off the few large values that matter"
-    message = f"{text[0].upper()}{text[1:]}. {_recovery(search, culprit)}"
+    message = f"{text}; {_recovery(search, culprit)}"
     fix = fix.format(what=what, wide="FP32" if site and site.dtype else "float")
     return _finding(layer, cause, message, fix, evidence)
 
@@ -74,9 +78,12 @@ def _leader(search: Search, culprit: Culprit) -> Site | None:
     sites = culprit.suspect.sites
     if culprit.suspect.group not in _GROUPS:
         return next((s for s in sites if s in search.symptoms and search.symptoms[s].kind == "input"), sites[0])
-    harms = {site: search.harm(search.tried[site]) for site in sites if site in search.tried}
-    worst = max(harms, key=harms.__getitem__, default=None)
-    return worst if worst is not None and harms[worst] >= LEADS * search.harm(culprit.alone) else None
+    likely = [site for site in search.ranked if site in sites][:2]
+    likely += [site for site in sites if site in search.tried and site not in likely]
+    scores = search.bench.evaluate([{}, *({site: "both"} for site in likely)])[1:]
+    worst, score = max(zip(likely, scores, strict=True), key=lambda pair: pair[1].distortion)
+    stands_out = search.harm(score) >= max(LEADS, 1.3 / math.sqrt(len(sites))) * search.harm(culprit.alone)
+    return worst if stands_out else None
 
 
 def _plain(site: Site, error: float) -> str:
@@ -90,11 +97,9 @@ def _recovery(search: Search, culprit: Culprit) -> str:
     unit, before, after = search.bench.pipeline.unit, culprit.before.loss, culprit.after.loss
     it = "it" if len(culprit.suspect.sites) == 1 else "them"
     if after > before - MATERIAL / 2:
-        return (
-            f"With nothing else wrong this costs {culprit.alone.loss:.0%} of the {unit}; other losses hide its undoing."
-        )
+        return f"alone, that costs {culprit.alone.loss:.0%} of the {unit}, but other losses hide its undoing"
     also = "" if culprit.before is search.target else " as well"
-    return f"Undoing {it}{also} takes the loss in {unit} from {before:.0%} to {after:.0%}."
+    return f"undoing {it}{also} takes the loss in {unit} from {before:.0%} to {after:.0%}"
 
 
 def _details(search: Search, site: Site) -> dict[str, Any]:
@@ -127,10 +132,10 @@ def spread_thin(search: Search) -> Finding:
     }
     layers = {site.layer for site in live}
     message = (
-        f"{'The remaining' if search.undone else 'The'} loss of {search.left.loss:.0%} in {bench.pipeline.unit} is "
-        f"spread thin over {len(layers)} layers, with no culprit. "
-        f"Alone, the weights cost {scores['weights'].loss:.0%}, "
-        f"rounding activations {scores['rounding'].loss:.0%} and clipping them {scores['clipping'].loss:.0%}."
+        f"{'the remaining' if search.undone else 'the'} loss of {search.left.loss:.0%} in {bench.pipeline.unit} is "
+        f"spread thin over {len(layers)} layers, with no culprit; "
+        f"alone, the weights cost {scores['weights'].loss:.0%}, "
+        f"rounding activations {scores['rounding'].loss:.0%} and clipping them {scores['clipping'].loss:.0%}"
     )
     worst = max(scores, key=lambda name: scores[name].distortion)
     fix = "Use a wider precision."

@@ -39,11 +39,12 @@ def blame(
     return blame_on(Bench(reference, target, pipeline, cases, device))
 
 
-def blame_on(bench: Bench) -> Blame:
+def blame_on(bench: Bench, failed: bool = False) -> Blame:
+    """`failed` says that the loss is known to be too high, so that even a usual one needs an account."""
     readings = survey(bench)
     search = Search(bench, readings, symptoms(bench, readings))
     findings = [explain(search, culprit) for culprit in search.run()]
-    if search.left.loss > search.usual and search.clean.loss < search.left.loss / 2:
+    if (search.left.loss > search.usual or (failed and not findings)) and search.clean.loss < search.left.loss / 2:
         findings.append(spread_thin(search))
     impact: dict[str, float] = defaultdict(float)
     for site, reading in readings.items():
@@ -55,15 +56,15 @@ def _notes(search: Search) -> list[str]:
     bench, notes = search.bench, []
     if search.clean.loss >= MATERIAL:
         notes.append(
-            f"With all its rounding undone the graph still loses {search.clean.loss:.0%} of the {bench.pipeline.unit}."
+            f"with all its rounding undone the graph still loses {search.clean.loss:.0%} of the {bench.pipeline.unit}"
         )
     if bench.unpaired:
         notes.append(
-            f"The reference has no float weights for {len(bench.unpaired)} layers (first {bench.unpaired[0]}), "
-            "so those weights were not tested."
+            f"the reference has no float weights for {len(bench.unpaired)} layers (first {bench.unpaired[0]}), "
+            "so those weights were not tested"
         )
     if fallbacks := bench.replay.fallbacks:
-        notes.append(f"{len(fallbacks)} nodes (first {fallbacks[0]}) ran through ONNX Runtime, which slows blame.")
+        notes.append(f"{len(fallbacks)} nodes (first {fallbacks[0]}) ran through ONNX Runtime, which slows blame")
     return notes + _headroom(search.readings)
 
 
@@ -72,4 +73,4 @@ def _headroom(readings: dict[Site, Reading]) -> list[str]:
     peaks = {s.layer: r.peak for s, r in readings.items() if s.kind == "rounding" and s.dtype == torch.float16}
     nearest = sorted((name for name, peak in peaks.items() if 0 < peak <= largest), key=lambda name: -peaks[name])[:3]
     listed = ", ".join(f"{name} {math.floor(10 * largest / peaks[name]) / 10:,g}x" for name in nearest)
-    return [f"Least FP16 headroom among the tensors that fit: {listed}."] if nearest else []
+    return [f"least FP16 headroom among the tensors that fit: {listed}"] if nearest else []

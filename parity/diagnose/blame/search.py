@@ -1,6 +1,7 @@
 """From leads to culprits: try each suspect alone in the float model, undo the worst in the target, and repeat."""
 
 from dataclasses import dataclass
+from functools import cached_property
 
 from parity.diagnose.blame.bench import Bench, Score
 from parity.diagnose.blame.sites import Site, State
@@ -26,7 +27,7 @@ class Suspect:
 
     sites: tuple[Site, ...]
     group: str = ""
-    """What several have in common: a kind of symptom, or `per-tensor`."""
+    """What several have in common: a kind of symptom, `per-tensor` or `tail`."""
 
     @property
     def state(self) -> State:
@@ -48,7 +49,7 @@ class Search:
         self.bench, self.readings, self.symptoms = bench, readings, symptoms
         self.ranked = sorted(bench.sites, key=lambda site: -readings[site].impact)
         self.undone: list[Site] = []
-        self.tried: dict[Site, Score] = {}
+        self.tried: set[Site] = set()
         """Each site that has been switched on alone."""
         self.target, self.clean = bench.evaluate([bench.without()])[0], bench.evaluate([{}])[0]
         self.left = self.target
@@ -71,13 +72,13 @@ class Search:
         singles, groups = self._shortlist(), self._groups()
         suspects = [*singles, *groups]
         alone = dict(zip(suspects, self.bench.evaluate([{}, *(s.state for s in suspects)])[1:], strict=True))
-        self.tried |= {suspect.sites[0]: alone[suspect] for suspect in singles}
+        self.tried |= {suspect.sites[0] for suspect in singles}
         left = self.harm(self.left)
         harmful = [s for s in suspects if alone[s].loss - self.clean.loss >= MATERIAL]
         harmful.sort(key=lambda s: (s.group not in ("input", "overflow"), bool(s.group), -alone[s].distortion))
         for suspect in harmful:
             # A total loss cannot grow, while distortion can, so either measure may show dominance.
-            if self.harm(alone[suspect]) >= DOMINANT * left or alone[suspect].loss >= 0.9:
+            if self.harm(alone[suspect]) >= self._needed(suspect) * left or alone[suspect].loss >= 0.9:
                 (after,) = self.bench.evaluate([self.bench.without([*self.undone, *suspect.sites])])
                 return Culprit(suspect, alone[suspect], self.left, after)
         lesser = [s for s in harmful if self.harm(alone[s]) >= NOTABLE * left]
@@ -88,6 +89,11 @@ class Search:
             if self.harm(after) <= (1 - RECOVERS) * left and after.loss <= self.left.loss - MATERIAL / 2:
                 return Culprit(suspect, alone[suspect], self.left, after)
         return None
+
+    def _needed(self, suspect: Suspect) -> float:
+        """A scale that plainly does not fit needs less proof than a layer that is merely sensitive."""
+        marks = [self.symptoms.get(site) for site in suspect.sites]
+        return NOTABLE if all(mark and mark.gross for mark in marks) else DOMINANT
 
     def _shortlist(self) -> list[Suspect]:
         """Gradients miss errors too large to be linear, so symptoms and the largest errors get places too."""
@@ -108,6 +114,7 @@ class Search:
         groups = [Suspect(having(kind), kind) for kind in ("clipped", "oversize", "shared", "misfit")]
         if self.left.loss > self.usual:
             groups.append(Suspect(tuple(site for site in live if self._per_tensor(site)), "per-tensor"))
+            groups.append(Suspect(tuple(site for site in live if self._in_tail(site)), "tail"))
         groups = [group for group in groups if len(group.sites) > 2]
         groups += [Suspect(sites, "overflow") for sites in self._chains(having("overflow"))]
         if not self.undone and self._other_inputs():
@@ -117,6 +124,23 @@ class Search:
     def _per_tensor(self, site: Site) -> bool:
         weighted = site.kind == "weight" and self.bench.graph.by_name[site.layer].op_type in WEIGHTED
         return weighted and site.quantiser is not None and site.quantiser.axis is None
+
+    def _in_tail(self, site: Site) -> bool:
+        return site.quantiser is not None and site.layer not in self._body
+
+    @cached_property
+    def _body(self) -> set[str]:
+        """The nodes up to the last learned layers. What follows, such as box decoding, gains nothing from INT8."""
+        replay, body, needed = self.bench.replay, set(), set[str]()
+        for node in reversed(replay.graph.nodes):
+            weights = [replay.constants[name] for name in node.input[:2] if name in replay.constants]
+            # DFL's convolution holds just the 16 numbers of its bins.
+            if not needed.isdisjoint(node.output) or (
+                node.op_type in WEIGHTED and any(w.numel() > 64 for w in weights)
+            ):
+                body.add(node.name)
+                needed.update(node.input)
+        return body
 
     def _other_inputs(self) -> bool:
         """Whether calibration saw other inputs: the input's scale says so or, if it has none, the first several do."""

@@ -135,7 +135,7 @@ class _Pass:
             return self._watch(site, value, hook(plain, "both").sub_(plain))
 
         patches = {site.layer: partial(self._weighted, site) for site in self.bench.sites if site.weights}
-        return list(replay.run(feeds, visit, patches).values())
+        return list(self.bench.bind_outputs(replay.run(feeds, visit, patches)).values())
 
     def _weighted(self, site: Site, *arguments: Tensor) -> Tensor:
         """A weight's error is read at the layer's output, which spares the backward pass the weights' gradients."""

@@ -31,6 +31,11 @@ class Symptom:
     refit: float | None = None
     """The factor that would make the scale fit."""
 
+    @property
+    def gross(self) -> bool:
+        """No calibrator would choose this scale. Entropy and percentile calibration clip a little on purpose."""
+        return self.kind != "clipped" or (self.refit or math.inf) >= 8 * HEADROOM
+
 
 def symptoms(bench: Bench, readings: dict[Site, Reading]) -> dict[Site, Symptom]:
     checks = {"activation": _activation, "weight": _weight, "rounding": _rounding}
@@ -65,7 +70,7 @@ def _activation(graph: Graph, site: Site, reading: Reading) -> Symptom | None:
     # Rounding alone makes an error of a twelfth of a squared step, or about 3% of the value in FP8.
     rounding = reading.signal / 1000 if quantiser.is_float else reading.count * step * step / 12
     if outside > step and reading.error > 2 * rounding:
-        return Symptom("clipped", f"its output's scale {holds}", needed * HEADROOM if needed > 1 else None)
+        return Symptom("clipped", f"its output's scale {holds}", max(needed, 1) * HEADROOM)
     if quantiser.is_float:  # Its steps shrink with the value, so a wide range costs nothing.
         return None
     parts = sorted(peak for peak in reading.parts.values() if peak > 0)

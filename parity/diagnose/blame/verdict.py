@@ -1,0 +1,41 @@
+"""Judging a quantised target on few images, where its loss alone cannot tell a fault from chance.
+
+One box that flips moves the loss on one image by more than a wrong scale may. So a target fails only if it is far
+worse than a sound quantisation, or if a scale that does not fit its values is shown to do much of the harm.
+"""
+
+from parity.diagnose.blame.bench import Bench
+from parity.diagnose.blame.search import MATERIAL
+from parity.diagnose.blame.survey import survey
+from parity.diagnose.blame.symptoms import symptoms
+from parity.diagnose.chance import far_worse
+
+HALF = 0.5
+
+
+def screen(bench: Bench) -> str | None:
+    """What is provably wrong with the scales, if anything. Takes no gradients, and intervenes only on a symptom."""
+    found = symptoms(bench, survey(bench, gradients=False))
+    (clean,) = bench.evaluate([{}])
+    unexplained = clean.loss >= 2 * MATERIAL and not bench.unpaired
+    if not found and not unexplained:
+        return None
+    (target,) = bench.evaluate([bench.without()])
+    if target.loss < MATERIAL:
+        return None
+    if unexplained and clean.distortion >= HALF * target.distortion:
+        return "it differs even with its quantisers undone"
+    harm = target.distortion - clean.distortion
+    if gross := [site for site, symptom in found.items() if symptom.gross]:
+        (alone,) = bench.evaluate([dict.fromkeys(gross, "both")])
+        if alone.loss - clean.loss >= 2 * MATERIAL and alone.distortion - clean.distortion >= HALF * harm:
+            return "a scale does not fit its values"
+    if clipped := [site for site, symptom in found.items() if symptom.kind == "clipped"]:
+        (alone,) = bench.evaluate([dict.fromkeys(clipped, "clipping")])
+        if alone.loss - clean.loss >= MATERIAL and alone.distortion - clean.distortion >= HALF * harm:
+            # Clipping buys finer steps, and is a fault only if ranges that hold everything do clearly better.
+            wider = {site: factor for site in clipped if (factor := found[site].refit)}
+            (refitted,) = bench.evaluate([{**bench.without(clipped), **wider}])
+            if far_worse(harm, refitted.distortion - clean.distortion, target.agreement):
+                return "its scales clip"
+    return None
