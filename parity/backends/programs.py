@@ -1,5 +1,7 @@
 """A stage's program as an ONNX graph."""
 
+import dataclasses
+
 import onnx
 
 from parity.core import cache
@@ -21,7 +23,7 @@ def program_graph(stage: Stage) -> Graph:
         ranges = {entry.name: entry.shapes for entry in program.inputs}
         return export(program.module, feeds, program.outputs, ExportSettings(), ranges).SerializeToString()
 
-    parts = (stage, *vars(stage).values())
+    parts = (stage, *(getattr(stage, entry.name) for entry in dataclasses.fields(stage)))  # type: ignore[arg-type]
     modules = sorted({type(part).__module__ for part in parts if type(part).__module__ != "builtins"})
     fields = repr(stage), cache.code("parity.stages.programs", "parity.graph.export", *modules)
     return Graph(onnx.load_from_string(cache.blob("program", cache.digest(*fields, cache.version("torch")), build)))

@@ -63,6 +63,10 @@ class ShapeSettings(Table, frozen=True):
     opt: tuple[Count, Side, Side]
     max: tuple[Count, Side, Side]
 
+    def __post_init__(self) -> None:
+        if not all(least <= usual <= most for least, usual, most in zip(self.min, self.opt, self.max, strict=True)):
+            raise ValueError("each of batch, height and width must have min <= opt <= max")
+
 
 class TensorRTSettings(Table, frozen=True):
     workspace_mb: Count | None = None

@@ -7,12 +7,17 @@ import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import numpy as np
 import onnx
 import torch
 
 from parity.core.case import ExportSettings
 from parity.core.errors import InputError, ParityError, one_line
 from parity.core.tensors import ShapeRange, Tensors
+from parity.graph.model import QUANTISERS, Graph, drop_unused, reads
+from parity.graph.session import Session
+
+_SHAPED_BY_DATA = frozenset({"NonZero", "NonMaxSuppression", "Unique", "Compress", "If", "Loop"})
 
 
 def export(
@@ -51,7 +56,30 @@ def export(
             f"export to ONNX opset {settings.opset} failed ({one_line(error)}); "
             f'try another `opset`, or `exporter = "{other}"`, under [export] in a case file'
         ) from error
+    if not any(axes.values()):
+        model = _fold_constants(Graph(model), feeds)
     return _simplify(model) if settings.simplify else model
+
+
+def _fold_constants(graph: Graph, feeds: Tensors) -> onnx.ModelProto:
+    """With fixed input shapes, store what the exporter left to be computed from shapes: grids, slice ends and such."""
+    working = [node for node in graph.nodes if not graph.activations.isdisjoint(node.output)]
+    if any(node.op_type in _SHAPED_BY_DATA or node.op_type in QUANTISERS for node in graph.nodes):
+        return graph.model
+    fixed = {name for node in working for name in reads(node) if name in graph.producer} - graph.activations
+    values = {name: graph.constant(name) for name in sorted(fixed)}
+    if computed := [name for name, value in values.items() if value is None]:
+        given = {spec.name: feeds[spec.name] for spec in graph.inputs}
+        tensors = Session(graph.exposing(computed), literal=True).run(given)
+        values |= {name: tensors[name] for name in computed}
+    model = graph.copy_model()
+    for node in model.graph.node:
+        for index, name in enumerate(node.output):
+            if isinstance(value := values.get(name), np.ndarray):
+                model.graph.initializer.append(onnx.numpy_helper.from_array(value, name))
+                node.output[index] = f"{name}/folded"
+    drop_unused(model.graph)
+    return model
 
 
 def _simplify(model: onnx.ModelProto) -> onnx.ModelProto:

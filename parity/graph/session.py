@@ -18,14 +18,21 @@ class Session:
     """
 
     def __init__(
-        self, model: onnx.ModelProto, *, literal: bool = False, cuda: bool = False, tf32: bool = False
+        self,
+        model: onnx.ModelProto,
+        *,
+        literal: bool = False,
+        cuda: bool = False,
+        tf32: bool = False,
+        entries: dict[str, str] | None = None,
     ) -> None:
         import onnxruntime as ort
 
         options = ort.SessionOptions()
         options.log_severity_level = 4
         # Several sessions take turns on the same cores; threads that spin between runs would slow the others.
-        options.add_session_config_entry("session.force_spinning_stop", "1")
+        for key, value in {"session.force_spinning_stop": "1", **(entries or {})}.items():
+            options.add_session_config_entry(key, value)
         if literal:
             options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
         provider = ("CUDAExecutionProvider", {"use_tf32": str(int(tf32))}) if cuda else "CPUExecutionProvider"

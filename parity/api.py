@@ -1,0 +1,131 @@
+"""The Python API. Each function takes the commands' options, and any key of a case file, as keywords."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from parity.core.errors import InputError, ParityError
+from parity.core.results import Results
+
+if TYPE_CHECKING:
+    from parity.compare.diff_results import Diff
+    from parity.run.execute import Run
+
+__all__ = [
+    "InputError",
+    "ParityError",
+    "Results",
+    "diff",
+    "doctor",
+    "layers",
+    "load_results",
+    "repair",
+    "report",
+    "run",
+    "study",
+]
+
+
+def run(model: str | Path | None = None, *, guarded: bool = False, **options: Any) -> Results:
+    """Check every stage of every target, and write the report and dumps to `out`.
+
+    `weights` may be a `torch.nn.Module`. With `guarded`, the work is done in a child process, so that a runtime that
+    crashes takes down only its own target; the calling script then needs an `if __name__ == "__main__"` guard.
+    Bad input raises `InputError`; a failed check does not raise, so look at the verdict.
+    """
+    from parity.run.execute import Run
+    from parity.run.job import Job
+
+    return _publish(Run(Job.of(model, **options), guarded=guarded))
+
+
+def layers(model: str | Path | None = None, *, isolate: bool = True, guarded: bool = False, **options: Any) -> Results:
+    """The layer table alone; by default, of ONNX Runtime's targets."""
+    from parity.run.execute import Run
+    from parity.run.job import Job
+    from parity.run.layers_only import check_layers
+
+    job = Job.of(model, **options)
+    if not job.case.backend and not job.case.engine:
+        job = replace(job, options=job.options | {"backend": "onnxruntime"})
+    return _publish(Run(job, partial(check_layers, isolate=isolate), guarded))
+
+
+def diff(
+    reference: str | Path,
+    actual: str | Path,
+    *,
+    map: Mapping[str, str] | None = None,
+    only: Sequence[str] = (),
+    out: str | Path | None = None,
+    **options: Any,
+) -> "Diff":
+    """Compare two dump files or folders, with no model. `options` are those of `parity.run.diff.DiffOptions`."""
+    from parity.run.diff import DiffOptions, diff_dumps
+
+    patterns = [only] if isinstance(only, str) else only
+    compare = partial(diff_dumps, Path(reference), Path(actual), DiffOptions(**options), map or {}, patterns)
+    if out is None:
+        return compare()
+    from parity.report.diff_html import publish_diff
+
+    return publish_diff(compare, Path(out))
+
+
+def repair(
+    model: str | Path | None = None, *, ort_defaults: bool = False, guarded: bool = False, **options: Any
+) -> Results:
+    """Write `out`/repaired.onnx, the cheapest fix of `onnx` (or of Parity's own INT8) within `max_drop`.
+
+    `ort_defaults` starts from ONNX Runtime's default INT8 instead. The verdict is `fail` if the goal was missed.
+    """
+    from parity.run.job import Job
+    from parity.run.repair import RepairRun
+    from parity.run.repair_check import check_repair
+
+    return _publish(RepairRun(Job.of(model, **options), check_repair, guarded, ort_defaults=ort_defaults))
+
+
+def study(model: str | Path | None = None, *, guarded: bool = False, **options: Any) -> Results:
+    """Compare the calibrators, at several numbers of images. The figures are in the results' `study`."""
+    from parity.run.job import Job
+    from parity.run.repair import RepairRun
+    from parity.run.repair_workshop import check_study
+
+    return _publish(RepairRun(Job.of(model, **options), check_study, guarded))
+
+
+def load_results(path: str | Path) -> Results:
+    """Read a results.json, or the one in a folder."""
+    from parity.io.results import read_results
+
+    return read_results(Path(path, "results.json") if Path(path).is_dir() else Path(path))
+
+
+def report(path: str | Path, out: str | Path | None = None) -> Path:
+    """Draw index.html from saved results, beside them or in the folder `out`."""
+    from parity.io.out import OutFolder
+    from parity.report.html import write_html
+
+    results = load_results(path)
+    page = OutFolder(Path(out) if out else Path(path) if Path(path).is_dir() else Path(path).parent).claim("index.html")
+    write_html(results, page)
+    return page
+
+
+def doctor() -> list[tuple[str, bool, str]]:
+    """What can run here: each part, whether it can, and its version or the reason."""
+    from parity.run.doctor import examine_machine
+
+    return examine_machine()
+
+
+def _publish(run: "Run") -> Results:
+    from parity.report.publish import publish, publishing
+
+    with publishing(run.job.out, run.job.case.name):
+        results = run.everything()
+        publish(results, run.job.out)
+    return results

@@ -1,0 +1,105 @@
+"""PyTorch, on the GPU where there is one."""
+
+import copy
+from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
+from typing import TYPE_CHECKING, Any
+
+from parity.backends.base import Engine, Probe, ProgramBackend, Source
+from parity.core import cache
+from parity.core.case import Precision
+from parity.core.devices import best_device, gpu_missing
+from parity.core.errors import UnsupportedError
+from parity.core.tensors import DeviceArray, Tensors, to_numpy
+from parity.graph.modules import watching
+from parity.stages.base import Execute, Stage, eager
+
+if TYPE_CHECKING:
+    import torch
+
+_DTYPES = {"fp32": "float32", "tf32": "float32", "fp16": "float16", "bf16": "bfloat16"}
+
+
+class Torch(ProgramBackend):
+    name = "torch"
+    precisions = ("fp32", "tf32", "fp16", "bf16")
+
+    def missing(self) -> str | None:
+        return None
+
+    def describe(self) -> str:
+        return f"PyTorch {cache.version('torch')}, {best_device()}"
+
+    def default_precisions(self) -> tuple[Precision, ...]:
+        return ("fp32",) if gpu_missing() else self.precisions
+
+    def compile(self, stage: Stage) -> Execute:
+        return eager(stage.program(), best_device())
+
+    def engine(self, source: Source, precision: Precision) -> Engine:
+        if source.module is None:
+            raise UnsupportedError("the reference is an ONNX file, not a PyTorch model")
+        if precision == "tf32" and gpu_missing():
+            raise UnsupportedError(f"TF32 needs a GPU: {gpu_missing()}")
+        return _TorchEngine(source, Forward(source.module, precision), precision)
+
+
+class Forward:
+    """A copy of a module at one precision on the best device: arrays in, a flat list of tensors out."""
+
+    def __init__(self, module: "torch.nn.Module", precision: Precision = "fp32") -> None:
+        import torch
+
+        self.device, self._dtype, self._tf32 = best_device(), getattr(torch, _DTYPES[precision]), precision == "tf32"
+        untouched = self.device == "cpu" and self._dtype == torch.float32
+        self.module = module if untouched else copy.deepcopy(module).to(self.device, self._dtype)
+
+    def __call__(self, feeds: Tensors) -> list["torch.Tensor"]:
+        import torch
+        from torch.utils._pytree import tree_leaves
+
+        from parity.graph.replay import strict_fp32
+
+        tensors = [torch.tensor(array, device=self.device) for array in feeds.values()]
+        with torch.no_grad(), strict_fp32():
+            if self._tf32:  # Put back when the block ends.
+                torch.backends.cudnn.conv.fp32_precision = torch.backends.cuda.matmul.fp32_precision = "tf32"  # type: ignore[attr-defined]
+            outputs = self.module(*(x.to(self._dtype) if x.is_floating_point() else x for x in tensors))
+        return [output for output in tree_leaves(outputs) if isinstance(output, torch.Tensor)]
+
+
+class _TorchEngine(Engine):
+    """Its layers go by the names of the float graph's tensors that its module calls are paired with."""
+
+    def __init__(self, source: Source, forward: Forward, precision: Precision) -> None:
+        self._source, self._forward = source, forward
+        self.precision, self.device = precision, forward.device
+        self.graph = source.graph
+        self.inputs = self.graph.inputs
+        self._outputs = [spec.name for spec in self.graph.outputs]
+
+    def run(self, feeds: Tensors) -> Tensors:
+        return {name: to_numpy(tensor) for name, tensor in self._outputs_of(feeds, nullcontext()).items()}
+
+    def probe(self, tensors: Sequence[str]) -> Probe:
+        wanted = set(tensors)
+        calls = {index: name for index, name in self._source.module_pairs.calls.items() if name in wanted}
+
+        def read(feeds: Tensors) -> dict[str, DeviceArray]:
+            seen = {}
+
+            def see(index: int, path: str, leaf: bool, output: Any) -> None:
+                if index in calls:
+                    seen[calls[index]] = output.clone()  # The next activation may work in place.
+
+            outputs = self._outputs_of(feeds, watching(self._forward.module, see))
+            return seen | outputs
+
+        return read
+
+    def _outputs_of(self, feeds: Tensors, hooks: AbstractContextManager[None]) -> dict[str, DeviceArray]:
+        with hooks:
+            return dict(zip(self._outputs, self._forward(feeds), strict=True))
+
+
+BACKEND = Torch

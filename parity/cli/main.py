@@ -1,0 +1,89 @@
+"""The commands. Each imports what it needs when it runs, so that `--help` is quick."""
+
+import os
+import sys
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from parity.cli.diff import diff
+from parity.cli.repair import repair, study
+from parity.cli.shared import conclude, console, with_case_options, work
+from parity.core.errors import ParityError, one_line
+
+app = typer.Typer(
+    help="Tells you why a model is worse in production than in PyTorch.\n\n"
+    "Exit status: 0 pass, 1 a parity failure, 2 bad input or nothing compared.",
+    no_args_is_help=True,
+    add_completion=False,
+    rich_markup_mode=None,
+    pretty_exceptions_enable=False,
+)
+
+
+@app.command()
+@with_case_options
+def run(**options: Any) -> None:
+    """Check every stage of every target against the reference."""
+    from parity import api
+
+    conclude(work(api.run, **options), options)
+
+
+@app.command()
+@with_case_options
+def layers(
+    isolate: Annotated[bool, typer.Option(help="Measure each layer's own error too.")] = True,
+    top: Annotated[int, typer.Option(min=0, metavar="N", help="Layers to print; 0 for all.")] = 12,
+    **options: Any,
+) -> None:
+    """Compare the network layer by layer, and nothing else."""
+    from parity import api
+    from parity.report.terminal import show_layers
+
+    results = work(api.layers, isolate=isolate, **options)
+    conclude(results, options, lambda screen: [show_layers(screen, t, top) for t in results.targets if t.layers])
+
+
+app.command()(diff)
+app.command()(repair)
+app.command()(study)
+
+
+@app.command()
+def report(
+    results: Annotated[Path, typer.Argument(help="A results.json, or the folder that holds it.")],
+    out: Annotated[Path | None, typer.Option(metavar="FOLDER", help="Default: beside the results.")] = None,
+) -> None:
+    """Draw index.html from saved results."""
+    from parity import api
+
+    typer.echo(api.report(results, out))
+
+
+@app.command()
+def doctor() -> None:
+    """Say what can run on this machine."""
+    from rich.table import Table
+
+    from parity import api
+    from parity.report.terminal import plain
+
+    table = Table(box=None, show_header=False, pad_edge=False)
+    for name, ready, detail in api.doctor():
+        table.add_row(plain(name), plain("yes", "green") if ready else plain("no", "yellow"), plain(detail))
+    console().print(table)
+
+
+def main() -> None:
+    try:
+        app()
+    except Exception as error:  # Status 1 means a parity failure, so nothing else may end with it.
+        if os.environ.get("PARITY_DEBUG"):
+            raise
+        from parity.report.terminal import plain
+
+        hint = "" if isinstance(error, ParityError | OSError) else " (set PARITY_DEBUG=1 for the traceback)"
+        console(stderr=True).print(plain(f"error: {one_line(error)}{hint}"), soft_wrap=True)
+        sys.exit(2)

@@ -1,0 +1,31 @@
+"""Whether there is a GPU."""
+
+import ctypes
+import sys
+from functools import cache
+
+
+@cache
+def gpu_missing() -> str | None:
+    """Why no CUDA device can be used, or `None`. Without a driver it answers without importing torch."""
+    try:
+        ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
+    except OSError:
+        return "no NVIDIA driver"
+    import torch
+
+    if torch.version.cuda is None:
+        return "this PyTorch was built without CUDA"
+    return None if torch.cuda.is_available() else "no CUDA device"
+
+
+def best_device() -> str:
+    return "cpu" if gpu_missing() else "cuda"
+
+
+def gpu_name() -> str | None:
+    if gpu_missing():
+        return None
+    import torch
+
+    return torch.cuda.get_device_name()

@@ -1,0 +1,37 @@
+"""The options that the commands and the pytest front share. Imported by every pytest run, so it stays light."""
+
+from typing import NamedTuple
+
+
+class Option(NamedTuple):
+    name: str
+    kind: type
+    metavar: str
+    help: str
+
+    @property
+    def flag(self) -> str:
+        return "--" + self.name.replace("_", "-")
+
+
+OPTIONS = (
+    Option("model", str, "NAME", "A model family, such as yolov8 (the default), or a case file."),
+    Option(
+        "weights", str, "FILE", "The reference: checkpoint, float .onnx, .pt2 or module:function. Default: bundled."
+    ),
+    Option("images", str, "PATH", "A folder, glob, list file or data set YAML."),
+    Option("limit", int, "N", "Check only the first N images by name."),
+    Option("imgsz", str, "SIZE", "Input size, as 640 or HEIGHTxWIDTH. Default: the model's."),
+    Option("labels", str, "PATH", "COCO JSON or a folder of YOLO labels."),
+    Option("calibration", str, "PATH", "Images to calibrate on, or a TensorRT calibration cache."),
+    Option("backend", str, "LIST", "Comma list of torch, onnxruntime, tensorrt, cuda. Default: all that can run."),
+    Option("precision", str, "LIST", "Comma list of fp32, tf32, fp16, bf16, int8, fp8."),
+    Option("calibrator", str, "NAME", "minmax, entropy or percentile."),
+    Option("onnx", str, "FILE", "Check this ONNX file, in place of those that Parity would build."),
+    Option("engine", str, "FILE", "Check this TensorRT engine."),
+    Option("dumps", str, "FOLDER", "Check the tensors that your own program dumped."),
+    Option("out", str, "FOLDER", "Gets index.html, results.json and dumps/. Default: reports/<case>."),
+    Option("max_drop", float, "DROP", "The accuracy that the gate and repair may give up. Default: 0.01."),
+    Option("dump_layers", bool, "", "Dump every layer of every image, not only the failing layers."),
+    Option("trust", bool, "", "Let the checkpoint or engine run code that it carries."),
+)

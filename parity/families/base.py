@@ -1,0 +1,95 @@
+"""What a model family provides."""
+
+from abc import ABC, abstractmethod
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, ClassVar
+
+from parity.core import cache
+from parity.core.case import Case
+from parity.core.errors import InputError
+from parity.core.paths import resource
+from parity.core.tensors import TensorSpec
+from parity.graph.model import Graph
+from parity.io import images
+from parity.io.samples import Samples, find_samples
+from parity.stages.base import Pipeline, Stage
+from parity.stages.preprocess import Preprocess
+
+if TYPE_CHECKING:
+    from torch import nn
+
+Settings = dict[str, Any]
+"""Keys and tables as a case file has them."""
+
+
+class Family(ABC):
+    """The defaults suit a network that takes one image."""
+
+    name: ClassVar[str]
+    stages: ClassVar[tuple[str, ...]]
+    """The names in its pipeline, `engine` included. Known without a model, so that pytest can list its items."""
+
+    @abstractmethod
+    def fits(self, case: Case, outputs: tuple[TensorSpec, ...]) -> bool:
+        """Whether a network with these outputs, at `case.imgsz`, is of this family."""
+
+    @abstractmethod
+    def pipeline(self, case: Case, outputs: tuple[TensorSpec, ...]) -> Pipeline: ...
+
+    def case_file(self) -> Path:
+        """Its default conventions."""
+        return resource("cases") / f"{self.name}.toml"
+
+    def input_stage(self, case: Case) -> Stage:
+        if case.imgsz is None:
+            raise InputError("the model does not tell its input size; give --imgsz")
+        return Preprocess(case.preprocess, case.imgsz)
+
+    def find_samples(self, source: str) -> Samples:
+        return find_samples(source, images.SUFFIXES, images.read_image)
+
+    def sample_photos(self) -> Path | None:
+        """Real images to run the user's weights on when none are given."""
+        return None
+
+    def demo_module(self, case: Case) -> "nn.Module":
+        from parity.demo.networks import load
+
+        return load(self.name, raw=case.decode.raw)
+
+    def demo_scenes(self, split: str, count: int) -> Path:
+        """A folder of generated, labelled scenes for the bundled weights; the pictures lie in `images`."""
+        from parity.demo.scenes import write_scenes
+
+        key = cache.digest(split, count, cache.code("parity.demo.scenes"))
+        return cache.folder("scenes", key, lambda folder: write_scenes(folder, split, count))
+
+    def fetch(self, path: Path) -> None:
+        """Download well-known weights to `path`, which does not exist."""
+        raise InputError(f"{path}: no such file")
+
+    def load_checkpoint(self, path: Path, case: Case) -> "nn.Module":
+        from parity.families.checkpoints import load_module
+
+        return load_module(path, case.trust)
+
+    def adapt(self, module: "nn.Module", case: Case) -> "nn.Module":
+        """The module as it is deployed: returning only the tensors that an export would."""
+        return module
+
+    def module_settings(self, module: "nn.Module") -> Settings:
+        """What the module tells of itself. It overrides the family's case file, and the user's settings override it."""
+        names = getattr(module, "names", None)
+        size = getattr(module, "imgsz", None)
+        found = {"names": list(names.values() if isinstance(names, dict) else names or ()), "imgsz": size}
+        return {key: value for key, value in found.items() if value}
+
+    def graph_settings(self, graph: Graph) -> Settings:
+        """What an ONNX file tells of itself, likewise."""
+        shape = graph.inputs[0].shape if graph.inputs else ()
+        if len(shape) != 4:
+            return {}
+        channels_last = shape[3] == 3 and shape[1] != 3
+        size = shape[1:3] if channels_last else shape[2:]
+        settings: Settings = {"preprocess": {"layout": "nhwc"}} if channels_last else {}
+        return settings | ({"imgsz": size} if all(size) else {})

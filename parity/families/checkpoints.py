@@ -1,0 +1,53 @@
+"""Loading PyTorch checkpoints without running foreign code."""
+
+import importlib
+import warnings
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from parity.core.errors import InputError, one_line
+
+Resolver = Callable[[str], Any]
+"""From a pickled global's dotted name to the harmless object to use for it, or `None`."""
+
+
+def layer_class(name: str, packages: tuple[str, ...] = ("torch.nn.", "torchvision.models.", "torchvision.ops.")) -> Any:
+    """The class `name`, if it is a network layer from one of these packages."""
+    if not name.startswith(packages):
+        return None
+    where, _, attribute = name.rpartition(".")
+    found = getattr(importlib.import_module(where), attribute, None)
+    return found if isinstance(found, type) and issubclass(found, nn.Module) else None
+
+
+def load_module(path: Path, trust: bool, resolve: Resolver = layer_class) -> nn.Module:
+    """The model in a checkpoint. Unless `trust` is set, it may name only PyTorch's layers and what `resolve` knows."""
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            content = _unpickle(path, trust, resolve)
+    except InputError:
+        raise
+    except Exception as error:  # A damaged pickle can raise anything.
+        raise InputError(f"{path}: not a readable PyTorch checkpoint ({one_line(error)[:200]})") from error
+    if isinstance(content, dict):
+        content = next((content[key] for key in ("ema", "model") if isinstance(content.get(key), nn.Module)), None)
+    if not isinstance(content, nn.Module):
+        raise InputError(
+            f"{path} holds weights but no model; give --weights module:function, which builds and loads it"
+        )
+    return content
+
+
+def _unpickle(path: Path, trust: bool, resolve: Resolver) -> Any:
+    names = torch.serialization.get_unsafe_globals_in_checkpoint(path)
+    known = {name: resolve(name) or layer_class(name) for name in names}
+    if foreign := sorted(name for name, found in known.items() if found is None):
+        if trust:
+            return torch.load(path, map_location="cpu", weights_only=False)
+        raise InputError(f"{path} would run code from {', '.join(foreign[:3])}; if you trust the file, add --trust")
+    with torch.serialization.safe_globals([(found, name) for name, found in known.items()]):
+        return torch.load(path, map_location="cpu", weights_only=True)

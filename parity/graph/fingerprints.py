@@ -1,0 +1,43 @@
+"""A few hundred sampled values, enough to tell which tensor of another graph holds the same data."""
+
+from functools import cache
+from typing import NamedTuple
+
+import numpy as np
+
+from parity.core.tensors import Array, Tensors
+from parity.graph.model import Graph
+from parity.graph.session import Session
+
+_SAMPLES = 512
+
+
+class Fingerprint(NamedTuple):
+    shape: tuple[int, ...]
+    values: Array
+
+
+@cache
+def _positions(size: int) -> Array:
+    return np.arange(size) if size <= _SAMPLES else np.random.default_rng(0).integers(size, size=_SAMPLES)
+
+
+def fingerprint(tensor: Array) -> Fingerprint:
+    return Fingerprint(tensor.shape, tensor.flat[_positions(tensor.size)].astype(np.float64))
+
+
+def graph_fingerprints(graph: Graph, feeds: Tensors) -> dict[str, Fingerprint]:
+    """Of every activation that a node makes, in running order."""
+    names = [name for name in graph.producer if name in graph.activations]
+    tensors = Session(graph.exposing(names), literal=True).run(feeds)
+    return {name: fingerprint(tensors[name]) for name in names if isinstance(tensors[name], np.ndarray)}
+
+
+def distances(one: Fingerprint, others: dict[str, Fingerprint]) -> dict[str, float]:
+    """The relative distance to each of `others` that has the same shape. All-zero tensors are close to nothing."""
+    alike = {name: other.values for name, other in others.items() if other.shape == one.shape}
+    if not alike:
+        return {}
+    with np.errstate(all="ignore"):
+        errors = np.linalg.norm(np.stack(list(alike.values())) - one.values, axis=1) / np.linalg.norm(one.values)
+    return dict(zip(alike, np.nan_to_num(errors, nan=np.inf).tolist(), strict=True))

@@ -1,0 +1,137 @@
+"""One screen of results. Everything is printed as `Text`, so names are never read as markup."""
+
+import re
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from rich import box
+from rich.console import Console
+from rich.padding import Padding
+from rich.table import Table
+from rich.text import Text
+
+from parity.core.progress import listening
+from parity.core.results import Finding, Layer, Results, Target
+from parity.core.stats import Stats
+
+_STYLES = {"pass": "green", "fail": "bold red", "error": "bold yellow", "skip": "dim"}
+_FINDINGS_SHOWN = 6
+
+
+def plain(text: object, style: str = "") -> Text:
+    """Text with control characters, which could steer the terminal, made visible."""
+    return Text(re.sub(r"[\x00-\x1f\x7f-\x9f]", lambda match: repr(match[0])[1:-1], str(text)), style)
+
+
+@contextmanager
+def showing_progress(console: Console) -> Iterator[None]:
+    if not console.is_terminal:
+        yield
+        return
+    from rich.progress import BarColumn, Progress, SpinnerColumn, TaskProgressColumn, TextColumn
+
+    columns = SpinnerColumn(), TextColumn("{task.description}", markup=False), BarColumn(), TaskProgressColumn()
+    with Progress(*columns, console=console, transient=True, redirect_stdout=False, redirect_stderr=False) as bar:
+        line = bar.add_task("starting", total=None)
+
+        def show(task: str, done: int, total: int) -> None:
+            bar.tasks[0].total = total or None
+            bar.update(line, description=plain(task).plain, completed=done)
+
+        with listening(show):
+            yield
+
+
+def show_results(
+    console: Console, results: Results, out: Path | None = None, details: Callable[[Console], object] | None = None
+) -> None:
+    console.print(plain(results.headline, "bold"), soft_wrap=True)
+    if details:
+        details(console)
+    ran = [target for target in results.targets if target.status != "skip" and target.device]
+    if ran:
+        console.print(_matrix(results, ran))
+    for target in results.targets:
+        if target.reason:
+            word = "skipped" if target.status == "skip" else "error"
+            console.print(plain(f"{target.name} {word}: {target.reason}", _STYLES[target.status]), soft_wrap=True)
+    for note in (*results.notes, *_notes(ran)):
+        console.print(plain(note, "dim"), soft_wrap=True)
+    for number, finding in enumerate(results.findings[:_FINDINGS_SHOWN], 1):
+        _show_finding(console, number, finding)
+    if len(results.findings) > _FINDINGS_SHOWN:
+        console.print(f"... and {len(results.findings) - _FINDINGS_SHOWN} more in the report")
+    verdict = plain(f"{results.verdict.upper()}", f"bold {_STYLES[results.verdict]}")
+    verdict += plain(f": {results.reason}" if results.reason else "")
+    verdict += plain(
+        f" in {results.provenance.seconds:.1f} s" + (f"; see {out / 'index.html'}" if out else ""), "not bold default"
+    )
+    console.print("", verdict, sep="\n", soft_wrap=True)
+
+
+def _matrix(results: Results, targets: list[Target]) -> Table:
+    table = Table(
+        "target", *results.stages, "layers", "loss", box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True
+    )
+    table.columns[0].no_wrap = True
+    for target in targets:
+        statuses = {stage.name: stage.status for stage in target.stages}
+        cells = [plain(statuses.get(name, "-"), _STYLES[statuses.get(name, "skip")]) for name in results.stages]
+        layers = f"{target.coverage.compared}/{target.coverage.tensors}" if target.coverage else "-"
+        loss = f"{target.agreement.loss:.1%}" if target.agreement else "-"
+        table.add_row(plain(target.name + ("*" if target.emulated else "")), *cells, layers, loss)
+    return table
+
+
+def _notes(targets: list[Target]) -> Iterator[str]:
+    for target in targets:
+        yield from (f"{target.name}{'*' if target.emulated else ''}: {note}" for note in target.notes)
+        if target.coverage and target.coverage.probing_moved_output:
+            yield f"{target.name}: reading its layers moved its output; the verdict is from the untouched model"
+
+
+def finding_title(finding: Finding) -> str:
+    place = " ".join(filter(None, [finding.layer, finding.module and f"({finding.module})"]))
+    cause = f"[{finding.cause}]" + (" emulated" if finding.emulated else "")
+    return " ".join(filter(None, [f"{finding.target}, {finding.stage}:", place, cause]))
+
+
+def _show_finding(console: Console, number: int, finding: Finding) -> None:
+    console.print("", plain(f"{number}. {finding_title(finding)}", "bold red"), sep="\n", soft_wrap=True)
+    console.print(Padding(plain(finding.message), (0, 0, 0, 3), expand=False))
+    if finding.fix:
+        console.print(Padding(plain(f"Fix: {finding.fix}", "cyan"), (0, 0, 0, 3), expand=False))
+
+
+def show_layers(console: Console, target: Target, top: int) -> None:
+    """The `top` layers with the most error, the wrong ones first, in the network's order. 0 shows all."""
+    ranked = sorted(target.layers, key=lambda layer: (not layer.wrong, -_error(layer)))
+    shown = {id(layer) for layer in ranked[: top or None]}
+    title = plain(f"{target.name}: {len(shown)} of {len(target.layers)} layers", "bold")
+    headers = "layer", "SNR dB", "alone dB", "max", "mean", "cosine", "non-finite", "channel"
+    table = Table(
+        *headers, title=title, title_justify="left", box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True
+    )
+    table.columns[0].overflow = "fold"
+    for column in table.columns[1:]:
+        column.justify, column.no_wrap = "right", True
+    for layer in target.layers:
+        if id(layer) in shown and (stats := layer.accumulated):
+            cosine = "-" if stats.cosine is None else f"{stats.cosine:.5f}"
+            figures = f"{stats.max_error:.3g}", f"{stats.mean_error:.2g}", cosine, str(stats.actual_nonfinite)
+            channel = "-" if stats.worst_channel is None else str(stats.worst_channel)
+            row = plain(layer.name), _snr(stats), _snr(layer.isolated), *figures, channel
+            table.add_row(*row, style="bold red" if layer.wrong else None)
+    console.print(table)
+
+
+def _error(layer: Layer) -> float:
+    stats = layer.isolated or layer.accumulated
+    return stats.relative_error if stats else 0.0
+
+
+def _snr(stats: Stats | None) -> str:
+    if stats is None:
+        return "-"
+    return f"{stats.snr_db:.1f}" if stats.snr_db is not None else "-" if stats.max_error else "exact"

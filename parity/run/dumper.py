@@ -1,0 +1,43 @@
+"""Writing a run's dumps."""
+
+import re
+from collections.abc import Iterable
+
+from parity.core.progress import track
+from parity.core.results import Layer
+from parity.core.tensors import Tensors, Trace, to_numpy
+from parity.io.dumps import write_stage
+from parity.io.out import OutFolder
+from parity.run.layers import LayerTable
+
+FOLDER = "dumps/"
+
+
+def dump_stage(out: OutFolder, side: str, stem: str, stage: str, tensors: Tensors) -> str:
+    """Write `dumps/<side>/<stem>/<stage>`, and return that path within `out`."""
+    name = f"{FOLDER}{side}/{stem}/{stage}.{'npy' if len(tensors) == 1 else 'npz'}"
+    write_stage(out.claim(name).parent.parent, stem, stage, tensors)
+    return name
+
+
+def dump_trace(out: OutFolder, side: str, stem: str, trace: Trace) -> None:
+    for stage, tensors in trace.items():
+        dump_stage(out, side, stem, stage, tensors)
+
+
+def dump_layers(out: OutFolder, target: str, table: LayerTable, chosen: Iterable[Layer], every_image: bool) -> None:
+    """Both sides of each chosen layer, on the image where it is worst or on all."""
+    reader, places = table.reader, {layer.tensor: index for index, layer in enumerate(table.layers)}
+    worst = [(layer, stats.worst_image) for layer in chosen if (stats := layer.isolated or layer.accumulated)]
+    samples = reader.reference.samples
+    if not every_image:
+        samples = samples.only([name for name in samples.names if name in {image for _, image in worst}])
+    for sample in track("dumping layers", samples):
+        exact, seen, _ = reader.read(reader.reference.feeds(sample))
+        for layer, image in worst:
+            if every_image or image == sample.name:
+                name = reader.names[layer.tensor]
+                file = f"{places[layer.tensor]:04d}_" + re.sub(r"[^\w.-]+", "_", layer.name).strip("_")[-60:]
+                sides = {"reference": to_numpy(exact[name]), "actual": to_numpy(seen[name])}
+                path = dump_stage(out, f"{target}.layers", sample.name, file, sides)
+                layer.dump = path if image == sample.name else layer.dump

@@ -1,0 +1,52 @@
+"""Judging a target's network by the outputs of the untouched model."""
+
+from parity.compare.detections import describe
+from parity.compare.stats import CpuMeter
+from parity.core.case import QUANTISED, Precision
+from parity.core.results import Agreement, StageResult, Status
+from parity.core.tensors import Sample, Tensors, Trace
+from parity.run import limits
+from parity.run.reference import Reference
+
+
+class EngineCheck:
+    def __init__(self, reference: Reference, quantised: bool = False) -> None:
+        self.reference, self.pipeline = reference, reference.pipeline
+        self.agreement = Agreement()
+        self.agreements: list[Agreement] = []
+        self.distortions: list[float] = []
+        """For each image, if the target is quantised."""
+        self._quantised = quantised
+        self.loss_limit = limits.MOST_LOSS
+        self._meter = CpuMeter()
+
+    def add(self, sample: Sample, right: Trace, outputs: Tensors) -> Trace:
+        """`outputs` came from the same input as `right`'s. Returns them finished by the reference's later stages."""
+        parts = self.pipeline.parts
+        for (name, wanted), got in zip(parts(right["engine"]).items(), parts(outputs).values(), strict=True):
+            self._meter.add(name, wanted, got)
+        self._meter.finish_image(sample.name)
+        before = self.pipeline.before.name
+        finished = self.pipeline.finish(sample, {before: right[before], "engine": outputs})
+        self.agreements.append(self.pipeline.agreement(right, finished))
+        self.agreement += self.agreements[-1]
+        if self._quantised:
+            self.distortions.append(limits.distortion(self.pipeline, right["engine"], outputs))
+        return finished
+
+    def result(self, precision: Precision) -> StageResult:
+        parts, healthy = self._meter.totals(), limits.yardstick(self.reference, precision)
+        allowed, problem = limits.judge_parts(parts, healthy, precision)
+        self.loss_limit = allowed["loss"] = limits.loss_limit(healthy, precision, self.agreement, self.distortions)
+        loss, unit = self.agreement.loss, self.pipeline.unit
+        summary = f"{unit} differ by {loss:.1%}"
+        if precision in QUANTISED or loss > self.loss_limit:
+            summary += f" (limit {self.loss_limit:.1%})"
+        summary += f": {describe(self.agreement.counts)}"
+        status: Status = "fail" if problem or loss > self.loss_limit else "pass"
+        if status == "pass" and not self.agreement.weight:
+            status, summary = "error", f"no {unit} on either side, so these images cannot show a fault"
+        summary = f"{problem}; {summary}" if problem else summary
+        return StageResult(
+            name="engine", status=status, summary=summary, isolated=parts, limits=allowed, agreement=self.agreement
+        )

@@ -1,0 +1,129 @@
+"""A run from start to finish: the output folder, each target in turn, and the results."""
+
+import time
+from collections.abc import Callable, Iterable
+from datetime import UTC, datetime
+from functools import cached_property, partial
+from pathlib import Path
+from typing import TypeAlias
+
+import parity
+from parity.core import cache
+from parity.core.devices import gpu_name
+from parity.core.errors import InputError, ParityError, UnsupportedError
+from parity.core.progress import track
+from parity.core.results import Provenance, Results, StageResult, Status, Target, worst
+from parity.io.out import OutFolder
+from parity.run.dumper import FOLDER, dump_trace
+from parity.run.inputs import headline
+from parity.run.job import Job
+from parity.run.plan import TargetPlan, plan_targets
+from parity.run.reference import Reference
+from parity.run.target import Outcome, check_target
+from parity.run.worker import ChildWorker, Worker
+
+Check: TypeAlias = Callable[[Reference, TargetPlan, OutFolder], Outcome]
+
+_LIBRARIES = ("torch", "onnx", "onnxruntime", "onnxruntime-gpu", "numpy", "ultralytics")
+
+
+class Run:
+    """`describe`, `check` for each plan, then `finish`. Several processes may share the `check` calls."""
+
+    def __init__(self, job: Job, check: Check = check_target, guarded: bool = False) -> None:
+        self.job, self._check = job, check
+        self.worker = ChildWorker(job) if guarded else Worker(job)
+        self.started = time.time()
+
+    @cached_property
+    def plans(self) -> list[TargetPlan]:
+        return plan_targets(self.job)
+
+    def clear(self) -> None:
+        """Remove the last run's dumps."""
+        out, dumps = OutFolder(self.job.out), self.job.case.dumps
+        if dumps and out.holds(FOLDER, Path(dumps)):
+            raise InputError(f"this run would replace the dumps in {dumps}; choose another --out")
+        out.clear(FOLDER)
+
+    def describe(self) -> Results:
+        """Open the reference and dump its stages. The results hold no target yet, and so no pass."""
+        return self.worker.run(partial(_describe, dump=self._check is check_target))
+
+    def check(self, plan: TargetPlan) -> Outcome:
+        """Never raises `ParityError`: a target that cannot be checked has that as its result."""
+        try:
+            if plan.unavailable:
+                raise UnsupportedError(plan.unavailable)
+            return self.worker.run(partial(_check_in, check=self._check, plan=plan))
+        except ParityError as error:
+            status: Status = "skip" if isinstance(error, UnsupportedError) and not plan.required else "error"
+            stages = [StageResult(name=name, status=status, summary=str(error)) for name in plan.stages]
+            precision = "" if plan.unavailable else plan.precision
+            target = Target(
+                name=plan.name,
+                status=status,
+                reason=str(error),
+                backend=plan.backend,
+                precision=precision,
+                stages=stages,
+            )
+            return Outcome(target, [])
+
+    def finish(self, results: Results, outcomes: Iterable[Outcome]) -> Results:
+        outcomes = list(outcomes)
+        results.targets = [outcome.target for outcome in outcomes]
+        # The target that loses most comes first; within one, findings keep the order of the pipeline.
+        outcomes.sort(key=lambda outcome: -(outcome.target.agreement.loss if outcome.target.agreement else 0))
+        results.findings = [finding for outcome in outcomes for finding in outcome.findings]
+        problems = [f"{target.name}: {target.reason}" for target in results.targets if target.status == "error"]
+        for precision in self.job.case.precision:
+            tried = [target for target in results.targets if target.precision == precision]
+            if tried and all(target.status == "skip" for target in tried):
+                problems.append(f"{precision} cannot run here: {tried[0].reason}")
+        statuses: list[Status] = [target.status for target in results.targets]
+        results.verdict = worst([*statuses, "error"] if problems else statuses)
+        results.reason = next(iter(problems), "nothing was compared") if results.verdict == "error" else ""
+        results.provenance.started = datetime.fromtimestamp(self.started, UTC).isoformat(timespec="seconds")
+        results.provenance.seconds = round(time.time() - self.started, 2)
+        return results
+
+    def close(self) -> None:
+        self.worker.close()
+        cache.prune(keep_since=self.started - 3600)
+
+    def everything(self) -> Results:
+        try:
+            plans = self.plans
+            self.clear()
+            return self.finish(self.describe(), map(self.check, plans))
+        finally:
+            self.close()
+
+
+def _check_in(reference: Reference, check: Check, plan: TargetPlan) -> Outcome:
+    return check(reference, plan, OutFolder(reference.job.out))
+
+
+def _describe(reference: Reference, dump: bool) -> Results:
+    case, order = reference.case, reference.pipeline.order
+    if dump:
+        out = OutFolder(reference.job.out)
+        for sample in track("reference", reference.samples):
+            dump_trace(out, "reference", sample.name, reference.trace(sample))
+    hashes = {"weights": reference.weights.content, "images and conventions": reference.samples_key}
+    hashes["onnx"] = reference.deployed and reference.deployed.digest
+    versions = {"parity": parity.__version__} | {name: found for name in _LIBRARIES if (found := cache.version(name))}
+    return Results(
+        verdict="error",
+        case=case.name,
+        headline=headline(case, len(reference.samples)),
+        stages=order if dump else ["engine"],
+        class_names=list(case.names),
+        provenance=Provenance(
+            command=reference.job.command,
+            hashes={name: value for name, value in hashes.items() if value},
+            versions=versions,
+            gpu=gpu_name(),
+        ),
+    )

@@ -1,0 +1,94 @@
+"""From layers that are themselves wrong to findings."""
+
+from collections import defaultdict
+
+from parity.core.results import Finding, Layer
+from parity.graph.pairing import Pair
+from parity.run.layers import LayerTable
+from parity.run.limits import finite_error
+
+FP16_MAX = 65504.0
+
+_LISTED = 3
+"""More wrong layers than this with one cause are one fault, such as another checkpoint, and get one finding."""
+
+_FIXES = {
+    "weights": "Export again from the reference's checkpoint, and check any step that folds or edits weights.",
+    "resize-mode": "Give the Resize node the reference's mode, or export again at opset 13 or later.",
+    "train-mode": "Call model.eval() before exporting.",
+    "fp16-overflow": "Keep this layer, and those after it until the values are small again, in FP32; or use BF16.",
+    "unknown": "Compare this layer's dump with the reference's, and try running it in FP32.",
+}
+
+
+def layer_findings(target: str, table: LayerTable) -> list[Finding]:
+    """In the order of the network."""
+    order = {layer.tensor: index for index, layer in enumerate(table.layers)}
+    by_cause: dict[str, list[tuple[int, Finding]]] = defaultdict(list)
+    for layer in table.layers:
+        if layer.wrong:
+            finding = _finding(target, table, layer, set(order))
+            by_cause[finding.cause].append((order[layer.tensor], finding))
+    kept = []
+    for found in by_cause.values():
+        if len(found) > _LISTED:
+            found[0][1].message += f"; it is the first of {len(found)} such layers"
+            found[0][1].evidence["layers"] = [finding.layer for _, finding in found]
+        kept += found[:1] if len(found) > _LISTED else found
+    return [finding for _, finding in sorted(kept, key=lambda entry: entry[0])]
+
+
+def _finding(target: str, table: LayerTable, layer: Layer, compared: set[str]) -> Finding:
+    stats = layer.isolated or layer.accumulated
+    assert stats is not None
+    span = _span(table, table.pairs[layer.tensor], compared)
+    # Between two compared tensors, the fault is where the graph is written differently, if anywhere.
+    rewritten = next((pair for pair in span if pair.difference and pair.difference.text), None)
+    stranger = next((pair for pair in span if pair.reference is None), None)
+    culprit = rewritten or stranger or span[-1]
+    cause, error = "unknown", f"off by {finite_error(stats):.2%} given right inputs"
+    if not layer.isolated:
+        error = f"off by {finite_error(stats):.2%}"
+    elif layer.limit and layer.limit < finite_error(stats):
+        error += f", where {table.precision} explains {layer.limit:.2%}"
+    if stats.actual_nonfinite:
+        error = f"NaN or infinite in {stats.actual_nonfinite:,} places, from finite inputs"
+    message = f"its output is {error}"
+    if rewritten and rewritten.difference:
+        cause, message = rewritten.difference.cause, f"{rewritten.difference.text}, and {message}"
+    elif (
+        stats.actual_nonfinite
+        and table.reader.graph.precision in ("fp16", table.precision)
+        and table.precision == "fp16"
+    ):
+        cause, message = "fp16-overflow", f"it overflows FP16, whose largest value is {FP16_MAX:,.0f}: {message}"
+    elif len(span) > 1:
+        message = (
+            f"the output of {layer.name} is {error}; the {len(span)} nodes from {span[0].node} on were compared as one"
+        )
+    return Finding(
+        target=target,
+        stage="engine",
+        layer=culprit.node,
+        module=table.reader.reference.module_pairs.owners.get(culprit.reference or "") or layer.module,
+        cause=cause,
+        message=message,
+        fix=_FIXES[cause],
+        emulated=table.reader.engine.emulated,
+        evidence={
+            "seen_at": layer.name,
+            "error": finite_error(stats),
+            "limit": layer.limit,
+            "image": stats.worst_image,
+        },
+    )
+
+
+def _span(table: LayerTable, last: Pair, compared: set[str]) -> list[Pair]:
+    """`last` and the nodes before it whose outputs were not compared, in running order."""
+    inside, waiting = {last.tensor}, list(last.sources)
+    while waiting:
+        if (tensor := waiting.pop()) not in compared and tensor not in inside:
+            inside.add(tensor)
+            waiting += table.pairs[tensor].sources
+    return [pair for tensor, pair in table.pairs.items() if tensor in inside]

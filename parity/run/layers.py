@@ -1,0 +1,160 @@
+"""The layer table: accumulated and isolated error, and which layers are themselves wrong."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from parity.backends.base import Engine, LayerInfo
+from parity.compare.stats import CpuMeter
+from parity.core.case import QUANTISED, Precision
+from parity.core.progress import track
+from parity.core.results import Coverage, Layer
+from parity.core.stats import Stats
+from parity.core.tensors import Tensors, to_numpy
+from parity.graph.model import WEIGHTED
+from parity.graph.pairing import Pair
+from parity.run import limits
+from parity.run.binding import bind_inputs, bind_outputs
+from parity.run.layer_reader import LayerReader, Seen
+from parity.run.reference import Reference
+
+_MASK = 1e30
+"""Attention masks hold the lowest float32 on purpose; in a half type that is minus infinity, which does as well."""
+
+_REWRITTEN_ERROR = 0.1
+"""Beside quantisation noise, a differently written operator shows as wrong only from this relative error on."""
+
+
+@dataclass
+class LayerTable:
+    reader: LayerReader
+    layers: list[Layer]
+    pairs: dict[str, Pair]
+    """Every pair, compared or not, by the target's tensor."""
+    coverage: Coverage
+    parts: dict[str, Stats]
+    """The probed model's outputs."""
+    precision: Precision
+    """What the layers were judged as."""
+
+
+def compare_layers(reference: Reference, engine: Engine, isolate: bool = True) -> LayerTable:
+    """One image's tensors are in memory at a time."""
+    reader = LayerReader(reference, engine)
+    accumulated, isolated, outputs = reader.meter(), reader.meter(), CpuMeter()
+    judge = _Judge(reader, engine.precision)
+    moved = False
+    for index, sample in enumerate(track("comparing layers", reference.samples)):
+        feeds = reference.feeds(sample)
+        exact, seen, probed = reader.read(feeds)
+        for name, tensor in seen.items():
+            accumulated.add(name, exact[name], tensor)
+        accumulated.finish_image(sample.name)
+        wanted = {spec.name: to_numpy(exact[spec.name]) for spec in reference.graph.outputs}
+        got = bind_outputs(reference, {name: to_numpy(tensor) for name, tensor in probed.items()})
+        for (name, part), other in zip(
+            *(reference.pipeline.parts(wanted).items(), reference.pipeline.parts(got).values()), strict=True
+        ):
+            outputs.add(name, part, other)
+        outputs.finish_image(sample.name)
+        del exact
+        if isolate:
+            reader.isolate(feeds, seen, isolated)
+            isolated.finish_image(sample.name)
+            if index == 0:
+                moved = _probing_moved(reference, engine, feeds, wanted, got)
+                judge.learn(feeds, seen, isolated.totals())
+        del seen, probed
+    layers = _rows(reader, accumulated.totals(), isolated.totals(), judge)
+    compared = {layer.tensor for layer in layers}
+    modules = reference.module_pairs
+    coverage = Coverage(
+        tensors=len(reader.pairs),
+        compared=len(layers),
+        unmatched=list(dict.fromkeys(pair.node for pair in reader.pairs if pair.tensor not in compared)),
+        module_calls=modules.leaf_calls,
+        paired_calls=modules.leaf_calls - len(modules.unpaired),
+        probing_moved_output=moved,
+    )
+    pairs = {pair.tensor: pair for pair in reader.pairs}
+    return LayerTable(reader, layers, pairs, coverage, outputs.totals(), judge.precision)
+
+
+def _probing_moved(reference: Reference, engine: Engine, feeds: Tensors, wanted: Tensors, probed: Tensors) -> bool:
+    """Whether the probed and the untouched model differ by a fair share of their error."""
+    untouched = bind_outputs(reference, engine.run(bind_inputs(reference, engine.inputs, feeds)))
+    sides = (reference.pipeline.parts(side).values() for side in (wanted, untouched, probed))
+    for exact, plain, exposed in ((part.astype(np.float64) for part in three) for three in zip(*sides, strict=True)):
+        allowed = 0.5 * np.linalg.norm(plain - exact) + limits.FLOOR["fp32"] * np.linalg.norm(exact)
+        if np.linalg.norm(plain - exposed) > allowed:
+            return True
+    return False
+
+
+class _Judge:
+    """Sets each layer's limit from a faultless emulation of the first image."""
+
+    def __init__(self, reader: LayerReader, precision: Precision) -> None:
+        self._reader, self.precision = reader, precision
+        self._expected: dict[str, Stats] = {}
+        self._first: dict[str, Stats] = {}
+
+    def learn(self, feeds: Tensors, seen: Seen, first: dict[str, Stats]) -> None:
+        self._first = first
+        beyond = sum(limits.finite_error(stats) > self.limit(name, stats) for name, stats in first.items())
+        if self.precision == "fp32" and self._reader.engine.device != "cpu" and beyond > 1:
+            self.precision = "tf32"  # One layer alone is a fault; GPU runtimes use TF32 throughout or not at all.
+        if self.precision != "fp32":
+            meter = self._reader.meter()
+            self._reader.isolate(feeds, self._reader.emulate(feeds, seen, self.precision), meter)
+            meter.finish_image("")
+            self._expected = meter.totals()
+
+    def limit(self, name: str, stats: Stats) -> float:
+        return limits.relative_limit(stats, limits.finite_error(self._expected.get(name)), self.precision)
+
+    def is_wrong(self, pair: Pair, accumulated: Stats, isolated: Stats | None) -> bool:
+        stats = isolated or accumulated
+        if stats.reference_peak > _MASK or (stats.reference_nonfinite and not isolated):
+            return False
+        if isolated and stats.actual_nonfinite and not stats.reference_nonfinite:
+            return True
+        cause = pair.difference.cause if pair.difference and pair.difference.text else None
+        if self.precision in QUANTISED and cause:
+            # The emulation ran the target's own graph, so it excuses what that graph has wrong.
+            return (cause == "weights" and pair.op in WEIGHTED) or limits.finite_error(isolated) > _REWRITTEN_ERROR
+        if isolated is None:
+            return cause is not None and limits.finite_error(stats) > limits.FLOOR[self.precision]
+        name = pair.reference or ""
+        # Clipping varies from image to image, so a quantised layer is held to the image that was emulated.
+        stats = self._first.get(name, stats) if self.precision in QUANTISED else stats
+        return limits.finite_error(stats) > self.limit(name, stats)
+
+
+def _rows(reader: LayerReader, accumulated: dict[str, Stats], isolated: dict[str, Stats], judge: _Judge) -> list[Layer]:
+    owners, info = reader.reference.module_pairs.owners, reader.engine.layer_info()
+    usual = LayerInfo(None if judge.precision in QUANTISED else judge.precision)
+    nearest: dict[str, list[str]] = {}
+    layers = []
+    for pair in reader.pairs:
+        feeding = list(dict.fromkeys(name for source in pair.sources for name in nearest.get(source, ())))
+        name = pair.reference or ""
+        nearest[pair.tensor] = [pair.node] if name in accumulated else feeding
+        if name in accumulated:
+            alone, ran = isolated.get(name), info.get(pair.node, usual)
+            layers.append(
+                Layer(
+                    name=pair.node,
+                    op=pair.op,
+                    tensor=pair.tensor,
+                    module=owners.get(name) or None,
+                    inputs=feeding,
+                    precision=ran.precision,
+                    fused=ran.fused,
+                    accumulated=accumulated[name],
+                    isolated=alone,
+                    limit=judge.limit(name, alone) if alone else None,
+                    wrong=judge.is_wrong(pair, accumulated[name], alone),
+                )
+            )
+    return layers

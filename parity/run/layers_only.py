@@ -1,0 +1,37 @@
+"""`parity layers`: the layer table with no other stage, and with no PyTorch unless it is needed."""
+
+from parity.core.case import Precision
+from parity.core.errors import UnsupportedError
+from parity.core.results import Finding, StageResult
+from parity.io.out import OutFolder
+from parity.run.engine_findings import record_layers
+from parity.run.layer_findings import layer_findings
+from parity.run.layers import compare_layers
+from parity.run.plan import TargetPlan
+from parity.run.reference import Reference
+from parity.run.target import Outcome, open_target
+
+GROSS_ERROR: dict[Precision, float] = {"fp32": 1e-3, "tf32": 0.05, "fp16": 0.05, "bf16": 0.2, "int8": 0.4, "fp8": 0.4}
+"""No results are compared here, so an output fails only past a relative error that no healthy model has."""
+
+
+def check_layers(reference: Reference, plan: TargetPlan, out: OutFolder, isolate: bool) -> Outcome:
+    _, engine, target = open_target(reference, plan)
+    if engine.graph is None:
+        raise UnsupportedError("its layers cannot be read")
+    table = compare_layers(reference, engine, isolate)
+    findings = layer_findings(plan.name, table)
+    limit = GROSS_ERROR["tf32" if engine.precision == "fp32" and engine.device != "cpu" else engine.precision]
+    part, stats = max(table.parts.items(), key=lambda entry: entry[1].relative_error)
+    summary = f"error in {part} is {stats.relative_error:.2g} of the signal (limit {limit:g})"
+    if not findings and stats.relative_error > limit:
+        findings = [Finding(target=plan.name, stage="engine", message=summary, fix="`parity run` looks for the cause.")]
+    target.status = "fail" if findings else "pass" if table.layers else "error"
+    target.reason = "" if table.layers else "no layer could be paired with the reference's"
+    limits = dict.fromkeys(table.parts, limit)
+    target.stages = [
+        StageResult(name="engine", status=target.status, summary=summary, isolated=table.parts, limits=limits)
+    ]
+    target.notes += [*engine.notes, f"only tensors were compared; `parity run` judges the {reference.pipeline.unit}"]
+    record_layers(reference, table, findings, target, out)
+    return Outcome(target, findings)

@@ -1,0 +1,77 @@
+"""Which targets a job checks."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from parity.backends import BACKENDS
+from parity.backends.base import Backend
+from parity.core.case import QUANTISED, Case, Precision
+from parity.core.errors import InputError
+from parity.graph.model import Graph
+from parity.io.calibration_cache import is_cache
+from parity.run.job import Job
+
+
+@dataclass(frozen=True)
+class TargetPlan:
+    name: str
+    backend: str
+    precision: Precision = "fp32"
+    stages: tuple[str, ...] = ()
+    required: bool = False
+    """It was asked for, so being unable to run it is an error."""
+    unavailable: str | None = None
+
+
+def plan_targets(job: Job) -> list[TargetPlan]:
+    case = job.case
+    if case.onnx and case.engine:
+        raise InputError("give --onnx or --engine, not both")
+    if case.onnx or case.engine or is_cache(case.calibration):
+        return _own_file(case)
+    asked = [name.lower() for name in case.backend]
+    backends = [BACKENDS.load(name)(case) for name in dict.fromkeys(asked or BACKENDS.names())]
+    plans = [plan for backend in backends for plan in _built(backend, job, bool(asked))]
+    for precision in case.precision:
+        if not any(plan.precision == precision and not plan.unavailable for plan in plans):
+            reasons = "; ".join(f"{plan.backend}: {plan.unavailable}" for plan in plans if plan.unavailable)
+            raise InputError(f"no backend here can run {precision}" + (f" ({reasons})" if reasons else ""))
+    return plans
+
+
+def _built(backend: Backend, job: Job, asked: bool) -> list[TargetPlan]:
+    stages, wanted = job.family.stages, job.case.precision
+    reason = backend.missing()
+    if not reason and wanted and not set(wanted) & set(backend.precisions):
+        reason = f"it runs {', '.join(backend.precisions)} only"
+    if reason:
+        return [TargetPlan(backend.name, backend.name, stages=stages, required=asked, unavailable=reason)]
+    precisions = [p for p in dict.fromkeys(wanted or backend.default_precisions()) if p in backend.precisions]
+    return [TargetPlan(f"{backend.name}-{p}", backend.name, p, stages, asked) for p in precisions]
+
+
+def _own_file(case: Case) -> list[TargetPlan]:
+    """The user's file is the engine stage alone. An ONNX file is judged at the precision that it is written in."""
+    precisions: tuple[Precision, ...] = case.precision
+    if is_cache(case.calibration):
+        quantised = case.onnx and Graph.load(Path(case.onnx).expanduser()).precision in QUANTISED
+        if case.engine or quantised or set(precisions) - {"int8"}:
+            raise InputError(f"{case.calibration}: a calibration cache goes with a float ONNX model, at int8 alone")
+        precisions = ("int8",)
+    elif case.onnx:
+        written = Graph.load(Path(case.onnx).expanduser()).precision
+        if precisions and set(precisions) - {written, "tf32" if written == "fp32" else written}:
+            raise InputError(
+                f"{case.onnx} is {written}; leave out --precision, or give the file as --weights to convert it"
+            )
+        precisions = precisions or (written,)
+    elif len(precisions) > 1:
+        raise InputError("an engine has one precision")
+    plans = []
+    for name in ("tensorrt",) if case.engine else case.backend or ("onnxruntime",):
+        backend = BACKENDS.load(name.lower())(case)
+        reason = "it cannot run an ONNX file" if backend.name == "torch" else backend.missing()
+        for precision in precisions or ("fp32",):
+            label = f"{backend.name}-{precision if precisions else 'engine'}"
+            plans.append(TargetPlan(label, backend.name, precision, ("engine",), True, reason))
+    return plans

@@ -1,0 +1,227 @@
+"""The reference: the model, its pipeline and its images, and every form that a target is built from."""
+
+from collections.abc import Callable, Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING, TypeVar, overload
+
+import numpy as np
+import onnx
+from msgspec.structs import astuple
+
+from parity.backends.tensorrt.files import EngineFile
+from parity.backends.torch import Forward
+from parity.core import cache
+from parity.core.case import Calibrator, Precision
+from parity.core.errors import InputError, ParityError, one_line
+from parity.core.progress import announce
+from parity.core.tensors import Sample, ShapeRange, Tensors, TensorSpec, Trace, to_numpy
+from parity.diagnose.stale import apply_cache
+from parity.families import FAMILIES
+from parity.graph.convert import to_float_type
+from parity.graph.model import Graph
+from parity.graph.modules import ModulePairs, pair_modules
+from parity.graph.quantise import quantise
+from parity.graph.session import Session
+from parity.io.calibration_cache import is_cache, read_cache
+from parity.io.samples import Samples
+from parity.run.inputs import all_samples, calibration_samples
+from parity.run.job import Job, merge
+from parity.run.weights import Weights
+from parity.stages.base import Pipeline, Stage
+
+if TYPE_CHECKING:
+    from torch import nn
+
+T = TypeVar("T")
+
+
+class Reference:
+    """Meets `backends.base.Source`. Each part is made when it is first needed, and cached by content."""
+
+    def __init__(self, job: Job) -> None:
+        self.job, self.family = job, job.family
+        self.samples = all_samples(job.case, self.family)[: job.case.limit]
+        self.weights = Weights(job)
+        self.deployed = Graph.load(Path(job.case.onnx).expanduser()) if job.case.onnx else None
+        scales = job.case.calibration or ""
+        self.calibration_cache = read_cache(Path(scales).expanduser()) if is_cache(scales) else None
+        told = self.weights.settings()
+        if self.deployed and (size := self.family.graph_settings(self.deployed).get("imgsz")):
+            fixed = self.weights.graph is not None and all(self.weights.graph.inputs[0].shape[1:])
+            told = told if fixed else merge(told, {"imgsz": size})
+        if job.case.engine and (size := EngineFile.read(Path(job.case.engine).expanduser()).metadata.get("imgsz")):
+            told = merge(told, {"imgsz": size})
+        self.case = job.case_with(told)
+        self.input_stage = self.family.input_stage(self.case)
+
+    @property
+    def module(self) -> "nn.Module | None":
+        return self.weights.module
+
+    @cached_property
+    def pipeline(self) -> Pipeline:
+        self.require_family(self.output_specs, self.case.weights or "the model")
+        return self.family.pipeline(self.case, self.output_specs)
+
+    def require_family(self, outputs: tuple[TensorSpec, ...], what: str) -> None:
+        if self.family.fits(self.case, outputs):
+            return
+        others = [name for name in FAMILIES.names() if FAMILIES.load(name)().fits(self.case, outputs)]
+        shapes = " and ".join(str(list(spec.shape)) for spec in outputs)
+        hint = f"; try --model {' or '.join(others)}" if others else ""
+        raise InputError(f"{what} outputs {shapes}, which is not what {self.family.name} outputs{hint}")
+
+    @cached_property
+    def output_specs(self) -> tuple[TensorSpec, ...]:
+        return tuple(TensorSpec(name, a.dtype.name, a.shape) for name, a in self.outputs(self.example).items())
+
+    @cached_property
+    def example(self) -> Tensors:
+        return self.feeds(self.samples[0])
+
+    @cached_property
+    def samples_key(self) -> str:
+        """Changes with the images and with the conventions of any stage."""
+        return cache.digest(self.input_stage, self.pipeline.after, self.samples.names, *self.samples.paths.values())
+
+    def feeds(self, sample: Sample) -> Tensors:
+        return self.input_stage.reference(sample, {})
+
+    def graph_feeds(self, feeds: Tensors) -> Tensors:
+        """`feeds` under the names of the float graph's inputs."""
+        names = [spec.name for spec in self.graph.inputs]
+        return (
+            {name: feeds[name] for name in names}
+            if feeds.keys() >= set(names)
+            else dict(zip(names, feeds.values(), strict=False))
+        )
+
+    def trace(self, sample: Sample) -> Trace:
+        """Every stage's right output."""
+        feeds = self.feeds(sample)
+        outputs = self.outputs(feeds)
+        if not all(array.size and np.isfinite(array).all() for array in outputs.values()):
+            raise InputError(f"the reference's own output is empty, NaN or infinite on {sample.path}")
+        return self.pipeline.finish(sample, {self.input_stage.name: feeds, "engine": outputs})
+
+    def outputs(self, feeds: Tensors) -> Tensors:
+        """The reference network's outputs, from the cache if it has them."""
+        if self.weights.key is None:
+            return self.forward(feeds)
+
+        def save(folder: Path) -> None:
+            np.savez(folder / "outputs.npz", allow_pickle=False, **self.forward(feeds))
+
+        with np.load(
+            cache.folder("outputs", cache.digest(self.weights.key, *feeds.values()), save) / "outputs.npz"
+        ) as stored:
+            return dict(stored)
+
+    def forward(self, feeds: Tensors) -> Tensors:
+        """Run the reference network in strict FP32."""
+        if self.weights.graph:
+            return self.float_session.run(self.graph_feeds(feeds))
+        run = self._forward
+        try:
+            return {f"output{index}": to_numpy(tensor) for index, tensor in enumerate(run(feeds))}
+        except Exception as error:  # The user's model.
+            shapes = ", ".join(str(list(array.shape)) for array in feeds.values())
+            raise InputError(f"the reference cannot run on an input of {shapes}: {one_line(error)}") from error
+
+    @cached_property
+    def _forward(self) -> Forward:
+        assert self.module is not None
+        return Forward(self.module)
+
+    @cached_property
+    def float_session(self) -> Session:
+        return Session(self.graph.model)
+
+    @cached_property
+    def graph(self) -> Graph:
+        if self.weights.graph:
+            return self.weights.graph
+        feeds = {"images" if name == "preprocess" else name: array for name, array in self.example.items()}
+        ranges = dict(zip(feeds, self.input_ranges(), strict=True))
+
+        def build() -> bytes:
+            from parity.graph.export import export
+
+            assert self.module is not None
+            announce("exporting to ONNX")
+            outputs = [spec.name for spec in self.output_specs]
+            return export(self.module, feeds, outputs, self.case.export, ranges).SerializeToString()
+
+        tools = cache.code("parity.graph.export"), [cache.version(name) for name in ("onnx", "onnxscript", "onnxslim")]
+        key = cache.digest(self.weights.key, ranges, self.case.export, tools)
+        return Graph(onnx.load_from_string(cache.blob("export", key, build) if self.weights.key else build()))
+
+    @cached_property
+    def module_pairs(self) -> ModulePairs:
+        def pair() -> ModulePairs:
+            assert self.module is not None
+            announce("pairing modules with tensors")
+            return pair_modules(self.module, self.graph, self.graph_feeds(self.example))
+
+        if self.weights.graph:
+            return ModulePairs({}, {}, 0, [])
+        return self.remember("modules", ModulePairs, pair, cache.code("parity.graph.modules"), *self.example.values())
+
+    def remember(self, kind: str, shape: type[T], build: Callable[[], T], *parts: object) -> T:
+        """A value that follows from the model, its float graph and `parts`."""
+        if self.weights.key is None:
+            return build()
+        return cache.value(kind, cache.digest(self.weights.key, self.graph.digest, *parts), shape, build)
+
+    def graph_at(self, precision: Precision) -> Graph:
+        if self.calibration_cache:
+            return apply_cache(self.deployed or self.graph, self.calibration_cache)
+        return self.deployed or self.converted(precision)
+
+    def converted(self, precision: Precision, calibrator: Calibrator | None = None) -> Graph:
+        """The float graph at another precision."""
+        if precision == "fp16" or precision == "bf16":
+            return to_float_type(self.graph, precision)
+        if precision == "fp32" or precision == "tf32":
+            return self.graph
+        method, feeds = calibrator or self.case.calibrator, self.calibration_feeds()
+        code = cache.code(*(f"parity.graph.{name}" for name in ("convert", "quantise", "calibrate")))
+        key = cache.digest(self.graph.digest, precision, method, self.input_stage, code, *feeds.samples.paths.values())
+        built = cache.blob(
+            "quantised", key, lambda: quantise(self.graph, feeds, precision, method).model.SerializeToString()
+        )
+        return Graph(onnx.load_from_string(built))
+
+    def calibration_feeds(self) -> "Feeds":
+        return Feeds(calibration_samples(self.case, self.family), self.input_stage, self.graph_feeds)
+
+    def input_ranges(self) -> list[ShapeRange]:
+        if self.case.shapes is None:
+            return [ShapeRange(array.shape, array.shape, array.shape) for array in self.example.values()]
+        if len(self.example) != 1 or self.case.imgsz is None:
+            raise ParityError("[shapes] is for a network that takes one image")
+        if outside := ShapeRange(*(corner[1:] for corner in astuple(self.case.shapes))).excludes(self.case.imgsz):
+            raise InputError(f"the input size under [shapes]: {outside}; widen the range or change --imgsz")
+        last = self.case.preprocess.layout == "nhwc"
+        corners = self.case.shapes.min, self.case.shapes.opt, self.case.shapes.max
+        return [ShapeRange(*((n, h, w, 3) if last else (n, 3, h, w) for n, h, w in corners))]
+
+
+class Feeds(Sequence[Tensors]):
+    """Samples as the network gets them, each made when it is asked for."""
+
+    def __init__(self, samples: Samples, stage: Stage, name: Callable[[Tensors], Tensors]) -> None:
+        self.samples, self._stage, self._name = samples, stage, name
+
+    def __len__(self) -> int:
+        return len(self.samples)
+
+    @overload
+    def __getitem__(self, index: int) -> Tensors: ...
+    @overload
+    def __getitem__(self, index: slice) -> "Feeds": ...
+    def __getitem__(self, index: int | slice) -> "Tensors | Feeds":
+        if isinstance(index, slice):
+            return Feeds(self.samples[index], self._stage, self._name)
+        return self._name(self._stage.reference(self.samples[index], {}))

@@ -1,0 +1,57 @@
+"""Judging one stage of one target over all the images."""
+
+from parity.compare.stats import CpuMeter
+from parity.core.results import Agreement, Finding, StageResult, Status
+from parity.core.tensors import Sample, Tensors, Trace
+from parity.stages.base import Comparison, Pipeline, Stage
+
+
+class StageCheck:
+    def __init__(self, pipeline: Pipeline, stage: Stage) -> None:
+        self.pipeline, self.stage = pipeline, stage
+        self.failed: list[str] = []
+        """The images on which it is wrong."""
+        self._meter = CpuMeter()
+        self._worst: tuple[str, Comparison] | None = None
+        self._images = 0
+
+    def add(self, sample: Sample, given: Trace, expected: Tensors, actual: Tensors) -> Comparison:
+        """`expected` and `actual` are the stage's outputs for the same earlier outputs, `given`."""
+        comparison = self.stage.compare(expected, actual, sample, given)
+        for part, (wanted, got) in comparison.pairs.items():
+            self._meter.add(part, wanted, got)
+        self._meter.finish_image(sample.name)
+        self._images += 1
+        if comparison.problem:
+            self.failed.append(sample.name)
+        if not comparison.empty and (self._worst is None or _rank(comparison) > _rank(self._worst[1])):
+            self._worst = sample.name, comparison
+        return comparison
+
+    def result(self, agreement: Agreement | None = None) -> StageResult:
+        status: Status = "fail" if self.failed else "pass"
+        if self._worst is None:
+            status, summary = "error", f"no {self.pipeline.unit} on either side, so nothing was compared"
+        elif self.failed:
+            name, worst = self._worst
+            summary = f"wrong on {len(self.failed)} of {self._images} images; on {name}: {worst.problem}"
+        else:
+            summary = f"at worst, {self._worst[1].summary}"
+        parts = self._meter.totals()
+        return StageResult(name=self.stage.name, status=status, summary=summary, isolated=parts, agreement=agreement)
+
+    def findings(self, target: str) -> list[Finding]:
+        if not self.failed:
+            return []
+        return [
+            Finding(
+                target=target,
+                stage=self.stage.name,
+                message=self.result().summary,
+                evidence={"images": self.failed[:20]},
+            )
+        ]
+
+
+def _rank(comparison: Comparison) -> tuple[bool, float]:
+    return comparison.problem is not None, comparison.severity

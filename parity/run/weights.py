@@ -1,0 +1,109 @@
+"""What `--weights` names."""
+
+import copy
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from parity.core import cache
+from parity.core.errors import InputError, one_line
+from parity.core.paths import resource
+from parity.core.progress import announce
+from parity.families.base import Settings
+from parity.graph.convert import widen
+from parity.graph.model import Graph
+from parity.io.code import load_object, names_code
+from parity.run.job import Job
+
+if TYPE_CHECKING:
+    from torch import nn
+
+
+class Weights:
+    """The reference model. Nothing is loaded that the cache can answer for."""
+
+    def __init__(self, job: Job) -> None:
+        self._job, self._case, self._family = job, job.case, job.family
+        given = self._case.weights
+        self.bundled = given is None
+        is_file = given is not None and job.module is None and not names_code(given)
+        self.path = Path(str(given)).expanduser() if is_file else None
+        if self.path is not None and not self.path.exists():
+            self._family.fetch(self.path)
+        if self.path is not None and not self.path.is_file():
+            raise InputError(f"{self.path}: --weights must be a file")
+        self._suffix = self.path.suffix.lower() if self.path else ""
+
+    @cached_property
+    def content(self) -> str | None:
+        """A hash of the stored weights."""
+        if self.bundled:
+            demo = sorted((Path(__file__).parent.parent / "demo").glob("*.py"))
+            return cache.digest(*sorted((resource("fixtures") / "weights").glob("*.npz")), *demo)
+        return self.graph.digest if self.graph else self.path and cache.digest(self.path)
+
+    @cached_property
+    def key(self) -> str | None:
+        """Changes whenever the model's outputs could. `None` where the user's code runs, which may change unseen."""
+        if self.content is None or self._case.trust:
+            return None
+        family = [base.__module__ for base in type(self._family).__mro__[:-2]]
+        versions = [cache.version(name) for name in ("torch", "ultralytics", "onnxruntime")]
+        return cache.digest(self.content, self._case.decode.raw, self._family.name, cache.code(*family), versions)
+
+    @cached_property
+    def graph(self) -> Graph | None:
+        """The reference, if it is an ONNX file."""
+        if self.path is None or self._suffix != ".onnx":
+            return None
+        graph = Graph.load(self.path)
+        if graph.precision in ("int8", "fp8"):
+            raise InputError(f"{self.path} is quantised; the reference must be float. To check it, give it as --onnx")
+        return widen(graph)
+
+    @cached_property
+    def module(self) -> "nn.Module | None":
+        """The reference in eval mode and FP32 on the CPU, if it is a PyTorch model."""
+        if self._suffix == ".onnx":
+            return None
+        announce("loading the model")
+        if self._suffix == ".pt2":
+            return self._exported_program()
+        return self._family.adapt(self._load().cpu().float().eval().requires_grad_(False), self._case)
+
+    def settings(self) -> Settings:
+        """What the model tells of itself."""
+        if self.graph:
+            return self._family.graph_settings(self.graph)
+
+        def read() -> Settings:
+            assert self.module is not None
+            return self._family.module_settings(self.module)
+
+        return cache.value("settings", self.key, dict, read) if self.key else read()
+
+    def _load(self) -> "nn.Module":
+        from torch import nn
+
+        if self.bundled:
+            return self._family.demo_module(self._case)
+        if self.path is not None:
+            return self._family.load_checkpoint(self.path, self._case)
+        found = self._job.module if self._job.module is not None else load_object(str(self._case.weights))
+        if isinstance(found, nn.Module):
+            return copy.deepcopy(found)  # The caller's own stays in its mode and on its device.
+        try:
+            module = found()
+        except Exception as error:  # The user's code.
+            raise InputError(f"{self._case.weights} raised {one_line(error)}") from error
+        if not isinstance(module, nn.Module):
+            raise InputError(f"{self._case.weights} returned a {type(module).__name__}, not a torch.nn.Module")
+        return module
+
+    def _exported_program(self) -> "nn.Module":
+        import torch
+
+        try:
+            return torch.export.load(str(self.path)).module()
+        except Exception as error:  # A damaged archive can raise anything.
+            raise InputError(f"{self.path}: not a readable .pt2 program ({one_line(error)[:200]})") from error
