@@ -38,10 +38,10 @@ class Walk:
         return walk
 
 
-def find_frozen(graph: Graph, good: Walk, bad: Walk) -> Frozen | None:
-    """What fails to follow the input from a shape at which `graph` is right to one at which it is not."""
+def find_frozen(graph: Graph, good: Walk | None, bad: Walk) -> Frozen | None:
+    """What fails to follow the input from a shape at which `graph` is right, if one is known, to one at which it is not."""
     for node in graph.nodes:
-        if node.op_type in _SIZED and node.output[0] in bad.shapes and node.input[0] in bad.shapes:
+        if good and node.op_type in _SIZED and node.output[0] in bad.shapes and node.input[0] in bad.shapes:
             source, result = node.input[0], node.output[0]
             if _lags(node, good.shapes[source], good.shapes[result], bad.shapes[source], bad.shapes[result]):
                 shapes = f"{list(bad.shapes[source])} into {list(bad.shapes[result])}"
@@ -51,8 +51,7 @@ def find_frozen(graph: Graph, good: Walk, bad: Walk) -> Frozen | None:
         return None
     given = [list(bad.shapes[name]) for name in node.input if name in bad.shapes]
     if node.op_type in (*_SIZED, "Split") and given:
-        made = list(good.shapes[node.output[0]])
-        return Frozen(node.name, f"this {node.op_type} was fixed at export to make {made}, and now gets {given[0]}")
+        return Frozen(node.name, f"this {node.op_type} has a size fixed at export, which {given[0]} does not fit")
     for name in node.input:
         grid = graph.constant(name)
         if grid is not None and grid.size > 1 and given:

@@ -8,6 +8,7 @@ from parity.backends.programs import program_graph
 from parity.backends.tensorrt import build, library
 from parity.backends.tensorrt.files import EngineFile
 from parity.core.case import PRECISIONS, Precision
+from parity.core.devices import gpu_missing
 from parity.core.errors import UnsupportedError, one_line
 from parity.core.tensors import Array, to_numpy
 from parity.stages.base import Execute, Stage
@@ -18,12 +19,12 @@ class TensorRTBackend(ProgramBackend):
     precisions = PRECISIONS
 
     def missing(self) -> str | None:
+        if reason := gpu_missing():
+            return reason
         if library.installed() is None:
             return "TensorRT is not installed"
         if find_spec("polygraphy") is None:
             return "Polygraphy is not installed; install Parity's `tensorrt` extra"
-        if build.gpu() is None:
-            return "no CUDA device"
         try:
             library.load()
         except (ImportError, OSError) as error:
@@ -40,7 +41,7 @@ class TensorRTBackend(ProgramBackend):
         from parity.backends.tensorrt.engine import BuiltEngine, FileEngine
 
         if self.case.engine:
-            return FileEngine(EngineFile.read(Path(self.case.engine)), self.case)
+            return FileEngine(EngineFile.read(Path(self.case.engine).expanduser()), self.case)
         return BuiltEngine(self.recipe(source, precision))
 
     def recipe(self, source: Source, precision: Precision) -> build.Recipe:

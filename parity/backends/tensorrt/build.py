@@ -11,6 +11,7 @@ from onnx import numpy_helper
 from parity.backends.tensorrt import library
 from parity.core import cache
 from parity.core.case import Calibrator, Precision, TensorRTSettings
+from parity.core.devices import gpu_missing
 from parity.core.errors import InputError, UnsupportedError
 from parity.core.tensors import ShapeRange, Tensors
 from parity.graph.model import Graph, drop_unused
@@ -34,10 +35,10 @@ def has_debug_tensors() -> bool:
 
 def gpu() -> str | None:
     """The card that engines are built for."""
+    if gpu_missing():
+        return None
     import torch
 
-    if not torch.cuda.is_available():
-        return None
     return "{} sm{}{}".format(torch.cuda.get_device_name(), *torch.cuda.get_device_capability())
 
 

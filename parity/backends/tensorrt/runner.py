@@ -40,6 +40,8 @@ class Runner:
     ones. Its default, a swap in the background, would make two runs on one input differ.
     """
 
+    context: Any
+
     def __init__(self, plan: bytes, *, trust: bool = False, specialise: bool = True) -> None:
         trt = library.load()
         self._runtime = trt.Runtime(library.logger())
@@ -60,6 +62,9 @@ class Runner:
         self._shapes: list[tuple[int, ...]] | None = None
         self._buffers: dict[str, torch.Tensor] = {}
         self._allocator = _allocator()
+
+    def __del__(self) -> None:
+        self.context = None  # It points into the engine and the kernel cache, so it must go before them.
 
     def _create_context(self, plan: bytes, specialise: bool) -> Any:
         strategies = getattr(library.load(), "DynamicShapesKernelSpecializationStrategy", None)
@@ -101,6 +106,9 @@ class Runner:
 
     def __call__(self, feeds: Mapping[str, DeviceArray]) -> dict[str, torch.Tensor]:
         given = {spec.name: _upload(feeds[spec.name], self._types[spec.name]) for spec in self.inputs}
+        for name, tensor in given.items():
+            if tensor.shape[:1] == (1,) and (least := self.ranges[name].min[0]) > 1:  # One image, repeated to fill it.
+                given[name] = tensor.repeat_interleave(least, 0)
         with library.listening() as log:
             shapes = [tuple(tensor.shape) for tensor in given.values()]
             if shapes != self._shapes:
@@ -126,9 +134,10 @@ class Runner:
             self.context.set_input_shape(name, shape)
         self._buffers = {}
         for spec in self.outputs:
-            shape = tuple(self.context.get_tensor_shape(spec.name)) if None in spec.shape else spec.shape  # type: ignore[assignment]
+            dims = self.context.get_tensor_shape(spec.name)
             if log.errors:
                 raise ParityError(f"{library.product()} cannot run the engine at {[*shapes.values()]}: {log.reason()}")
+            shape = tuple(dims)
             if min(shape, default=0) < 0:
                 self.context.set_output_allocator(spec.name, self._allocator)
             else:

@@ -1,0 +1,154 @@
+"""TensorRT on a GPU, with real YOLOv8n."""
+
+import json
+
+import numpy as np
+import onnx
+import pytest
+from msgspec.structs import replace
+from onnx import numpy_helper
+
+from parity import api
+from parity.backends.tensorrt import BACKEND, build, library
+from parity.core.case import PRECISIONS
+from parity.core.errors import InputError
+from parity.core.tensors import ShapeRange, to_numpy
+from parity.graph.model import Graph
+from parity.run.job import Job
+from parity.run.reference import Reference
+
+pytestmark = [pytest.mark.gpu, pytest.mark.skipif(library.installed() is None, reason="needs TensorRT")]
+
+PLANTED = "/model.6/cv1/conv/Conv"
+SHAPES = {"min": [1, 320, 320], "opt": [1, 640, 640], "max": [4, 640, 704]}
+
+
+@pytest.fixture
+def options(data, photos, tmp_path):
+    return {"weights": data / "models" / "yolov8n.pt", "images": photos, "limit": 4, "out": tmp_path / "out"}
+
+
+@pytest.fixture
+def reference(options):
+    return Reference(Job.of("yolov8", **options))
+
+
+def told(results):
+    targets = [(t.name, t.reason, t.notes, [stage.summary for stage in t.stages]) for t in results.targets]
+    return f"{results.reason} {results.findings} {targets}"
+
+
+def with_wrong_layer(graph):
+    model = graph.copy_model()
+    weights = next(tensor for tensor in model.graph.initializer if tensor.name == graph.by_name[PLANTED].input[1])
+    weights.CopyFrom(numpy_helper.from_array(numpy_helper.to_array(weights) * np.float32(1.1), weights.name))
+    return Graph(model)
+
+
+@pytest.mark.parametrize("precision", PRECISIONS)
+def test_every_precision_passes_with_its_layers_mapped(options, precision):
+    results = api.run("yolov8", backend="tensorrt", precision=precision, calibration_count=8, **options)
+    print(told(results))
+    assert results.verdict == "pass"
+    (target,) = results.targets
+    convolutions = [layer for layer in target.layers if layer.op == "Conv"]
+    assert len(convolutions) == 64 and all(layer.fused for layer in convolutions)
+    assert convolutions[1].module.startswith("model.1")
+    folded = any("folded weights" in note for note in target.notes)
+    ran = [layer.precision for layer in convolutions]
+    assert max(set(ran), key=ran.count) in (("fp32", "tf32") if folded or "32" in precision else (precision,))
+
+
+@pytest.mark.parametrize("probe", ["auto", "fused"])
+def test_a_planted_wrong_layer_is_named(options, reference, tmp_path, probe):
+    onnx.save(with_wrong_layer(reference.graph).model, tmp_path / "wrong.onnx")
+    results = api.run("yolov8", backend="tensorrt", onnx=tmp_path / "wrong.onnx", tensorrt={"probe": probe}, **options)
+    print(told(results))
+    assert [(finding.layer, finding.cause) for finding in results.findings] == [(PLANTED, "weights")]
+
+
+@pytest.mark.parametrize("precision", ["fp32", "fp16"])
+def test_fused_tensors_are_read_without_moving_the_output(options, precision):
+    if not build.has_debug_tensors():
+        pytest.skip("this version cannot")
+    results = api.layers("yolov8", backend="tensorrt", precision=precision, tensorrt={"probe": "fused"}, **options)
+    (target,) = results.targets
+    print(target.coverage.compared, told(results))
+    assert results.verdict == "pass" and not target.coverage.probing_moved_output
+    assert 60 <= target.coverage.compared < target.coverage.tensors
+    assert max(layer.accumulated.relative_error for layer in target.layers) < 0.05
+
+
+def test_probed_tensors_stay_on_the_gpu(reference):
+    engine = BACKEND(reference.case).engine(reference, "fp32")
+    names = [name for name in engine.graph.producer if name in engine.graph.activations]
+    seen = engine.probe(names)(reference.graph_feeds(reference.example))
+    assert seen.keys() >= set(names) and all(tensor.is_cuda for tensor in seen.values())
+
+
+def test_dynamic_shapes_pass(options):
+    results = api.run("yolov8", backend="tensorrt", precision="fp16", shapes=SHAPES, **options)
+    print(told(results))
+    assert results.verdict == "pass" and any("also run at" in note for note in results.targets[0].notes)
+
+
+def test_a_graph_frozen_at_export_is_named_though_it_cannot_be_built(options, reference, tmp_path):
+    import onnxruntime as ort
+
+    settings = ort.SessionOptions()
+    settings.graph_optimization_level = ort.GraphOptimizationLevel.ORT_ENABLE_BASIC
+    settings.optimized_model_filepath = str(tmp_path / "frozen.onnx")  # Folding makes every shape a constant.
+    ort.InferenceSession(reference.graph.model.SerializeToString(), settings, ["CPUExecutionProvider"])
+    model = onnx.load(tmp_path / "frozen.onnx")
+    del model.graph.value_info[:]
+    for value, axes in ((model.graph.input[0], (0, 2, 3)), (model.graph.output[0], (0, 2))):
+        for axis in axes:
+            value.type.tensor_type.shape.dim[axis].dim_param = f"{value.name}{axis}"
+    onnx.save(model, tmp_path / "frozen.onnx")
+    results = api.run("yolov8", backend="tensorrt", onnx=tmp_path / "frozen.onnx", shapes=SHAPES, **options)
+    print(told(results))
+    assert results.findings[0].cause == "frozen-shape" and results.findings[0].layer
+
+
+@pytest.mark.parametrize("wrong", [False, True])
+def test_the_users_own_engine_file(options, reference, tmp_path, wrong):
+    graph = with_wrong_layer(reference.graph) if wrong else reference.converted("fp16")
+    prefix = json.dumps({"imgsz": [640, 640], "args": {"half": not wrong}}).encode()
+    plan = build.Recipe(graph, graph.precision).plan()
+    (tmp_path / "own.engine").write_bytes(len(prefix).to_bytes(4, "little") + prefix + plan)
+    results = api.run("yolov8", engine=tmp_path / "own.engine", **options)
+    print(told(results))
+    assert (results.verdict, results.targets[0].precision) == (("fail", "fp32") if wrong else ("pass", "fp16"))
+
+
+def small(batch):
+    text = f'<ir_version: 9, opset_import: ["": 17]> g (float[{batch},4] x) => (float[{batch},4] y) {{ y = Neg(x) }}'
+    return Graph(onnx.parser.parse_model(text))
+
+
+def test_a_shape_outside_the_profile_is_a_clear_error():
+    from parity.backends.tensorrt.runner import Runner
+
+    runner = Runner(build.Recipe(small("N"), ranges={"x": ShapeRange((1, 4), (2, 4), (3, 4))}).plan())
+    with pytest.raises(InputError, match=r"\[5, 4\] is outside its profile, \[1, 4\] to \[3, 4\]"):
+        runner({"x": np.ones((5, 4), np.float32)})
+    np.testing.assert_array_equal(to_numpy(runner({"x": np.ones((3, 4), np.float32)})["y"]), -np.ones((3, 4)))
+
+
+@pytest.mark.parametrize("fault", ["another GPU", "corrupt"])
+def test_an_engine_that_will_not_load_says_why(reference, tmp_path, monkeypatch, fault):
+    if fault == "corrupt":
+        plan = build.Recipe(small(1)).build()
+        plan = plan[:64] + bytes(len(plan) - 64)
+    else:
+        if not library.is_rtx() or build.gpu().endswith("sm75"):
+            pytest.skip("only TensorRT-RTX builds for other cards")
+        from polygraphy.backend.tensorrt_rtx import CreateConfigRTX
+
+        monkeypatch.setattr(build.Recipe, "_config", lambda _: CreateConfigRTX(compute_capabilities=[(7, 5)]))
+        plan = build.Recipe(small(1)).build()
+    (tmp_path / "own.engine").write_bytes(plan)
+
+    with pytest.raises(InputError, match=fault) as raised:
+        BACKEND(replace(reference.case, engine=str(tmp_path / "own.engine"))).engine(reference, "fp32")
+    print(raised.value)
