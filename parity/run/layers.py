@@ -81,11 +81,12 @@ def compare_layers(reference: Reference, engine: Engine, isolate: bool = True) -
 
 
 def _probing_moved(reference: Reference, engine: Engine, feeds: Tensors, wanted: Tensors, probed: Tensors) -> bool:
-    """Whether the probed and the untouched model differ by a fair share of their error."""
+    """Whether the probed and the untouched model differ by more than two draws of the same noise would."""
     untouched = bind_outputs(reference, engine.run(bind_inputs(reference, engine.inputs, feeds)))
     sides = (reference.pipeline.parts(side).values() for side in (wanted, untouched, probed))
     for exact, plain, exposed in ((part.astype(np.float64) for part in three) for three in zip(*sides, strict=True)):
-        allowed = 0.5 * np.linalg.norm(plain - exact) + limits.FLOOR["fp32"] * np.linalg.norm(exact)
+        noise = min(float(np.linalg.norm(side - exact)) for side in (plain, exposed))
+        allowed = 2 * noise + limits.FLOOR["fp32"] * np.linalg.norm(exact)
         if np.linalg.norm(plain - exposed) > allowed:
             return True
     return False

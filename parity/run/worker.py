@@ -27,6 +27,8 @@ class Worker:
 
     def __init__(self, job: Job) -> None:
         self.job = job
+        # PyTorch's threads spin while they wait. Beside ONNX Runtime or a busy core, that made runs ten times slower.
+        os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
 
     @cached_property
     def _reference(self) -> "Reference":
