@@ -4,6 +4,7 @@ from typing import Any, Literal, TypeAlias
 
 from msgspec import Struct, field
 
+from parity.core.accuracy import Accuracy
 from parity.core.repair import Repair, Study
 from parity.core.stats import Stats
 
@@ -113,6 +114,7 @@ class Target(Struct, kw_only=True):
     images: list[ImageResult] = field(default_factory=list)
     layers: list[Layer] = field(default_factory=list)
     coverage: Coverage | None = None
+    accuracy: Accuracy | None = None
 
 
 class Provenance(Struct, kw_only=True):
