@@ -5,7 +5,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from parity.core.results import Agreement, Change
+from parity.core.evidence import Change
+from parity.core.results import Agreement
 from parity.core.tensors import Array
 
 SAME_OBJECT_IOU = 0.4

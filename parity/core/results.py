@@ -5,6 +5,7 @@ from typing import Any, Literal, TypeAlias
 from msgspec import Struct, field
 
 from parity.core.accuracy import Accuracy
+from parity.core.evidence import InputPair, LayerDetail, Photo
 from parity.core.repair import Repair, Study
 from parity.core.stats import Stats
 
@@ -12,7 +13,6 @@ FORMAT = 1
 
 Status: TypeAlias = Literal["pass", "fail", "error", "skip"]
 Verdict: TypeAlias = Literal["pass", "fail", "error"]
-Change: TypeAlias = Literal["kept", "moved", "rescored", "reclassified", "lost", "new"]
 
 EXIT_STATUS: dict[Verdict, int] = {"pass": 0, "fail": 1, "error": 2}
 
@@ -69,6 +69,14 @@ class Layer(Struct, kw_only=True):
     """Emulated: its estimated share of the harm to the final results."""
     wrong: bool = False
     dump: str | None = None
+    detail: LayerDetail | None = None
+    """For the layers that findings name, and a few of the worst others."""
+
+    @property
+    def suspicion(self) -> tuple[bool, float, float]:
+        """Orders layers, worst last: wrong ones, then by impact, then by their own error."""
+        stats = self.isolated or self.accumulated
+        return self.wrong, self.impact or 0.0, stats.relative_error if stats else 0.0
 
 
 class Coverage(Struct, kw_only=True):
@@ -92,11 +100,15 @@ class StageResult(Struct, kw_only=True):
     """The final results when this stage alone is the target's."""
     chained: str = ""
     """How its output differs when it is fed the target's own earlier outputs."""
+    inputs: list[InputPair] = field(default_factory=list)
+    """For a preprocess that fails, its worst images."""
 
 
 class ImageResult(Struct, kw_only=True):
     name: str
     agreement: Agreement
+    photo: Photo | None = None
+    """For the worst images."""
 
 
 class Target(Struct, kw_only=True):

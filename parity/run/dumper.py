@@ -1,13 +1,14 @@
 """Writing a run's dumps."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Sequence
 
 from parity.core.progress import track
 from parity.core.results import Layer
 from parity.core.tensors import Tensors, Trace, to_numpy
 from parity.io.dumps import write_stage
 from parity.io.out import OutFolder
+from parity.run.evidence_layers import layer_detail, quantiser_on
 from parity.run.layers import LayerTable
 
 FOLDER = "dumps/"
@@ -25,19 +26,30 @@ def dump_trace(out: OutFolder, side: str, stem: str, trace: Trace) -> None:
         dump_stage(out, side, stem, stage, tensors)
 
 
-def dump_layers(out: OutFolder, target: str, table: LayerTable, chosen: Iterable[Layer], every_image: bool) -> None:
-    """Both sides of each chosen layer, on the image where it is worst or on all."""
+def dump_layers(
+    out: OutFolder, target: str, table: LayerTable, suspects: Sequence[Layer], others: Sequence[Layer], everything: bool
+) -> None:
+    """Dump both sides of these layers, or of all layers on all images, and give these their `detail`.
+
+    A suspect is read on the image where it is worst. The others share one image, since each costs a run of the network.
+    """
     reader, places = table.reader, {layer.tensor: index for index, layer in enumerate(table.layers)}
-    worst = [(layer, stats.worst_image) for layer in chosen if (stats := layer.isolated or layer.accumulated)]
+    images = {x.tensor: stats.worst_image for x in table.layers if (stats := x.isolated or x.accumulated)}
+    detailed = {layer.tensor: layer for layer in (*suspects, *others)}
+    images |= {layer.tensor: images[next(iter(detailed))] for layer in others}
+    worst = [(layer, images[layer.tensor]) for layer in (table.layers if everything else detailed.values())]
     samples = reader.reference.samples
-    if not every_image:
+    if not everything:
         samples = samples.only([name for name in samples.names if name in {image for _, image in worst}])
     for sample in track("dumping layers", samples):
         exact, seen, _ = reader.read(reader.reference.feeds(sample))
         for layer, image in worst:
-            if every_image or image == sample.name:
+            if everything or image == sample.name:
                 name = reader.names[layer.tensor]
                 file = f"{places[layer.tensor]:04d}_" + re.sub(r"[^\w.-]+", "_", layer.name).strip("_")[-60:]
                 sides = {"reference": to_numpy(exact[name]), "actual": to_numpy(seen[name])}
                 path = dump_stage(out, f"{target}.layers", sample.name, file, sides)
                 layer.dump = path if image == sample.name else layer.dump
+                if image == sample.name and layer.tensor in detailed:
+                    quantiser = quantiser_on(reader.graph, layer.tensor)
+                    layer.detail = layer_detail(image, sides["reference"], sides["actual"], quantiser)

@@ -8,6 +8,7 @@ from parity.run.binding import bind_inputs
 from parity.run.cached_scales import cache_findings
 from parity.run.dumper import dump_layers
 from parity.run.engine_check import EngineCheck
+from parity.run.evidence_layers import worst_others
 from parity.run.layer_findings import layer_findings
 from parity.run.layers import LayerTable, compare_layers
 from parity.run.limits import export_problem
@@ -57,16 +58,17 @@ def examine_engine(
 
 
 def record_layers(
-    reference: Reference, table: LayerTable, findings: list[Finding], target: Target, out: OutFolder
+    reference: Reference, table: LayerTable, findings: list[Finding], target: Target, out: OutFolder, more: bool = True
 ) -> None:
-    """Put the table in `target`, and dump the layers that the findings name."""
+    """Put the table in `target`, and dump the layers that the findings name; with `more`, the next worst too."""
     target.layers, target.coverage = table.layers, table.coverage
     named = {finding.layer for finding in findings}
     failing = [layer for layer in table.layers if layer.name in named] + [
         x for x in table.layers if x.wrong and x.name not in named
     ]
-    everything = reference.case.dump_layers
-    dump_layers(out, target.name, table, table.layers if everything else failing[:_DUMPED_LAYERS], everything)
+    suspects = failing[:_DUMPED_LAYERS]
+    others = worst_others(table.layers, suspects) if more else []
+    dump_layers(out, target.name, table, suspects, others, reference.case.dump_layers)
     for layer in table.layers:
         for stats in (layer.accumulated, layer.isolated):
             if stats and layer.name not in named:

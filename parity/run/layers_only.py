@@ -33,5 +33,5 @@ def check_layers(reference: Reference, plan: TargetPlan, out: OutFolder, isolate
         StageResult(name="engine", status=target.status, summary=summary, isolated=table.parts, limits=limits)
     ]
     target.notes += [*engine.notes, f"only tensors were compared; `parity run` judges the {reference.pipeline.unit}"]
-    record_layers(reference, table, findings, target, out)
+    record_layers(reference, table, findings, target, out, more=bool(findings))
     return Outcome(target, findings)

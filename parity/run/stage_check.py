@@ -1,9 +1,13 @@
 """Judging one stage of one target over all the images."""
 
 from parity.compare.stats import CpuMeter
+from parity.core.evidence import InputPair
 from parity.core.results import Agreement, Finding, StageResult, Status
-from parity.core.tensors import Sample, Tensors, Trace
+from parity.core.tensors import Sample, Tensors, Trace, first
+from parity.run.evidence_inputs import MOST_INPUTS, input_pair
+from parity.run.evidence_pictures import Worst
 from parity.stages.base import Comparison, Pipeline, Stage
+from parity.stages.preprocess import Preprocess
 
 
 class StageCheck:
@@ -14,6 +18,7 @@ class StageCheck:
         self._meter = CpuMeter()
         self._worst: tuple[str, Comparison] | None = None
         self._images = 0
+        self._inputs = Worst[InputPair](MOST_INPUTS)
 
     def add(self, sample: Sample, given: Trace, expected: Tensors, actual: Tensors) -> Comparison:
         """`expected` and `actual` are the stage's outputs for the same earlier outputs, `given`."""
@@ -24,6 +29,9 @@ class StageCheck:
         self._images += 1
         if comparison.problem:
             self.failed.append(sample.name)
+            if isinstance(self.stage, Preprocess):
+                shown = self.stage.settings, sample.name, comparison.problem, first(expected), first(actual)
+                self._inputs.offer(comparison.severity, lambda: input_pair(*shown))
         if not comparison.empty and (self._worst is None or _rank(comparison) > _rank(self._worst[1])):
             self._worst = sample.name, comparison
         return comparison
@@ -37,8 +45,10 @@ class StageCheck:
             summary = f"wrong on {len(self.failed)} of {self._images} images; on {name}: {worst.problem}"
         else:
             summary = f"at worst, {self._worst[1].summary}"
-        parts = self._meter.totals()
-        return StageResult(name=self.stage.name, status=status, summary=summary, isolated=parts, agreement=agreement)
+        parts, inputs = self._meter.totals(), self._inputs.items
+        return StageResult(
+            name=self.stage.name, status=status, summary=summary, isolated=parts, agreement=agreement, inputs=inputs
+        )
 
     def findings(self, target: str) -> list[Finding]:
         if not self.failed:

@@ -17,6 +17,7 @@ from parity.run.binding import bind_inputs, bind_outputs
 from parity.run.dumper import dump_stage, dump_trace
 from parity.run.engine_check import EngineCheck
 from parity.run.engine_findings import examine_engine
+from parity.run.evidence_images import Gallery
 from parity.run.limits import CHAIN_ALLOWANCE
 from parity.run.plan import TargetPlan
 from parity.run.reference import Reference
@@ -91,7 +92,7 @@ def _check_stages(reference: Reference, plan: TargetPlan, out: OutFolder) -> Out
     isolated = {name: StageCheck(pipeline, pipeline.stages[name]) for name in deployment.own}
     engine_check = EngineCheck(reference, engine.precision in QUANTISED)
     drift: dict[str, tuple[float, str]] = {}
-    target.agreement = Agreement()
+    target.agreement, gallery = Agreement(), Gallery(pipeline)
     for sample in track(plan.name, reference.samples):
         right = reference.trace(sample)
         alone = {name: deployment.run_stage(name, sample, right) for name in (*isolated, "engine")}
@@ -109,6 +110,7 @@ def _check_stages(reference: Reference, plan: TargetPlan, out: OutFolder) -> Out
         dump_trace(out, plan.name, sample.name, chained)
         target.images.append(ImageResult(name=sample.name, agreement=pipeline.agreement(right, chained)))
         target.agreement += target.images[-1].agreement
+        gallery.add(target.images[-1], sample, right, chained)
 
     results = {name: StageResult(name=name, status="skip", summary=why) for name, why in deployment.unsupported.items()}
     findings = {name: check.findings(plan.name) for name, check in isolated.items()}
@@ -127,6 +129,7 @@ def _check_stages(reference: Reference, plan: TargetPlan, out: OutFolder) -> Out
     target.stages = [results[name] for name in pipeline.order if name in results]
     target.status = worst([stage.status for stage in target.stages])
     target.reason = next((stage.summary for stage in target.stages if stage.status == "error"), "")
+    gallery.attach(target)
     return Outcome(target, [finding for name in pipeline.order for finding in findings.get(name, ())])
 
 
