@@ -42,6 +42,8 @@ class DecodeSettings(Table, frozen=True):
     anchors: tuple[tuple[tuple[float, float], ...], ...] = ()
     """Width and height in pixels, for each output in order."""
     strides: tuple[Count, ...] = ()
+    probabilities: bool = False
+    """A classifier or U-Net ends in its softmax or sigmoid. Otherwise it gives logits."""
 
 
 class NmsSettings(Table, frozen=True):

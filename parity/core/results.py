@@ -39,6 +39,8 @@ class Agreement(Struct, kw_only=True):
     """What `cost` would be if nothing agreed. Zero where there was nothing to compare."""
     counts: dict[str, int] = field(default_factory=dict)
     """For detections, the number of each `Change`."""
+    parts: dict[str, "Agreement"] = field(default_factory=dict)
+    """Figures that are reported apart, such as boxes and masks. Each one's `loss` is its mean."""
 
     @property
     def loss(self) -> float:
@@ -47,7 +49,10 @@ class Agreement(Struct, kw_only=True):
 
     def __add__(self, other: "Agreement") -> "Agreement":
         counts = {key: self.counts.get(key, 0) + other.counts.get(key, 0) for key in self.counts | other.counts}
-        return Agreement(cost=self.cost + other.cost, weight=self.weight + other.weight, counts=counts)
+        parts = self.parts | {
+            key: self.parts[key] + part if key in self.parts else part for key, part in other.parts.items()
+        }
+        return Agreement(cost=self.cost + other.cost, weight=self.weight + other.weight, counts=counts, parts=parts)
 
 
 class Layer(Struct, kw_only=True):

@@ -1,6 +1,5 @@
 """Judging a target's network by the outputs of the untouched model."""
 
-from parity.compare.detections import describe
 from parity.compare.stats import CpuMeter
 from parity.core.case import QUANTISED, Precision
 from parity.core.results import Agreement, StageResult, Status
@@ -42,7 +41,7 @@ class EngineCheck:
         summary = f"{unit} differ by {loss:.1%}"
         if precision in QUANTISED or loss > self.loss_limit:
             summary += f" (limit {self.loss_limit:.1%})"
-        summary += f": {describe(self.agreement.counts)}"
+        summary += f": {self.pipeline.describe(self.agreement)}"
         status: Status = "fail" if problem or loss > self.loss_limit else "pass"
         if status == "pass" and not self.agreement.weight:
             status, summary = "error", f"no {unit} on either side, so these images cannot show a fault"

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, ClassVar, TypeAlias
 
 import numpy as np
 
+from parity.compare.detections import describe
 from parity.core.results import Agreement
 from parity.core.tensors import Array, DeviceArray, Sample, ShapeRange, Tensors, Trace
 
@@ -122,6 +123,10 @@ class Pipeline(ABC):
     @abstractmethod
     def agreement(self, reference: Trace, target: Trace) -> Agreement:
         """How far the target's final results are from the reference's, on one sample."""
+
+    def describe(self, agreement: Agreement) -> str:
+        """What changed, in a few words."""
+        return describe(agreement.counts)
 
     def stakes(self, sample: Sample, reference: Trace, target: Trace) -> Array:
         """Rows that `expected_drop` needs of one sample, from two finished traces."""

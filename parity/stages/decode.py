@@ -36,7 +36,8 @@ class Decode(Stage):
         return Program(Candidates(self.head.dense, not self.settings.multi_label), inputs, outputs)
 
     def run(self, execute: Execute, sample: Sample, trace: Trace) -> Tensors:
-        rows, scores, *best = execute(*(tensor.astype(np.float32, copy=False) for tensor in trace["engine"].values()))
+        outputs = list(trace["engine"].values())[: len(self.head.shapes)]
+        rows, scores, *best = execute(*(tensor.astype(np.float32, copy=False) for tensor in outputs))
         chosen = np.nonzero(scores > np.float32(self.settings.score_threshold))
         classes = best[0][chosen] if best else chosen[1]
         rows = rows[chosen[0]]

@@ -3,7 +3,9 @@
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Literal
+
+import numpy as np
 
 from parity.core.tensors import DeviceArray
 
@@ -16,7 +18,11 @@ class Head(ABC):
     """A formula from a network's outputs to a box and class scores for each anchor."""
 
     shapes: tuple[tuple[int, ...], ...]
-    """Of the network's outputs, for one image."""
+    """Of the network's outputs, for one image. Later outputs, such as mask prototypes, are not the head's."""
+
+    @property
+    @abstractmethod
+    def classes(self) -> int: ...
 
     @abstractmethod
     def dense(self, outputs: Sequence["Tensor"]) -> tuple["Tensor", "Tensor", "Tensor"]:
@@ -42,7 +48,121 @@ class DecodedHead(Head):
         return corners(rows[..., :2], rows[..., 2:4]), rows[..., 4:end], rows[..., end:]
 
     def parts(self, outputs: Sequence[DeviceArray]) -> dict[str, DeviceArray]:
-        return {"boxes": outputs[0][:, :4], "scores": outputs[0][:, 4 : 4 + self.classes]}
+        end = 4 + self.classes
+        parts = {"boxes": outputs[0][:, :4], "scores": outputs[0][:, 4:end]}
+        return parts | {"coefficients": outputs[0][:, end:]} if self.extras else parts
+
+
+@dataclass(frozen=True)
+class ObjectnessHead(Head):
+    """`[B, A, 5+C]`: centre and size in pixels, objectness, then class probabilities. A score is their product."""
+
+    @property
+    def classes(self) -> int:
+        return self.shapes[0][2] - 5
+
+    def dense(self, outputs: Sequence["Tensor"]) -> tuple["Tensor", "Tensor", "Tensor"]:
+        rows = outputs[0]
+        return corners(rows[..., :2], rows[..., 2:4]), rows[..., 5:] * rows[..., 4:5], rows[..., :0]
+
+    def parts(self, outputs: Sequence[DeviceArray]) -> dict[str, DeviceArray]:
+        return {"boxes": outputs[0][..., :4], "objectness": outputs[0][..., 4], "scores": outputs[0][..., 5:]}
+
+
+@dataclass(frozen=True)
+class AnchorHead(Head):
+    """A map of logits for each level: x, y, width, height, objectness and classes, for each of its anchor boxes.
+
+    Rows come by level, anchor box, row and column.
+    """
+
+    strides: tuple[int, ...]
+    anchors: tuple[tuple[tuple[float, float], ...], ...]
+    """Width and height in pixels. Like `strides`, in the order of the outputs."""
+    formula: Literal["exp", "square"]
+    """With s the sigmoid, `exp` has centre s(t) and size exp(t); `square` has 2 s(t) - 0.5 and (2 s(t))^2."""
+    layout: Literal["nchw", "nhwc", "nahwc"] = "nchw"
+    """`[B, n(5+C), h, w]`, `[B, h, w, n(5+C)]` or `[B, n, h, w, 5+C]`, for n anchor boxes."""
+
+    @property
+    def classes(self) -> int:
+        if self.layout == "nahwc":
+            return self.shapes[0][4] - 5
+        return self.shapes[0][1 if self.layout == "nchw" else 3] // len(self.anchors[0]) - 5
+
+    @property
+    def grids(self) -> list[tuple[int, ...]]:
+        """Each level's height and width."""
+        return [shape[1:3] if self.layout == "nhwc" else shape[2:4] for shape in self.shapes]
+
+    def dense(self, outputs: Sequence["Tensor"]) -> tuple["Tensor", "Tensor", "Tensor"]:
+        import torch
+
+        boxes, scores = [], []
+        for output, grid, stride, anchors in zip(outputs, self.grids, self.strides, self.anchors, strict=True):
+            logits = self._by_anchor(output, grid, len(anchors))
+            squashed, prior = logits.sigmoid(), logits.new_tensor(anchors).view(-1, 1, 2)
+            if self.formula == "exp":
+                offset, size = squashed[..., :2], logits[..., 2:4].exp()
+            else:
+                offset, size = squashed[..., :2] * 2 - 0.5, (squashed[..., 2:4] * 2).square()
+            boxes.append(corners((offset + cells(grid, logits)) * stride, size * prior).flatten(1, 2))
+            scores.append((squashed[..., 5:] * squashed[..., 4:5]).flatten(1, 2))
+        joined = torch.cat(boxes, 1)
+        return joined, torch.cat(scores, 1), joined[..., :0]
+
+    def _by_anchor(self, output: "Tensor", grid: tuple[int, ...], boxes: int) -> "Tensor":
+        """`[B, n, h*w, 5+C]`."""
+        area, values = grid[0] * grid[1], 5 + self.classes
+        if self.layout == "nchw":
+            return output.reshape(-1, boxes, values, area).transpose(2, 3)
+        if self.layout == "nhwc":
+            return output.reshape(-1, area, boxes, values).transpose(1, 2)
+        return output.reshape(-1, boxes, area, values)
+
+    def parts(self, outputs: Sequence[DeviceArray]) -> dict[str, DeviceArray]:
+        return {f"stride {stride}": output for stride, output in zip(self.strides, outputs, strict=True)}
+
+
+@dataclass(frozen=True)
+class DistributionHead(Head):
+    """`[B, 4*bins + C, h, w]` logits for each level: the distances to left, top, right and bottom, then classes.
+
+    A distance, in cells from the cell's centre, is the mean of a softmax over its bins.
+    """
+
+    strides: tuple[int, ...]
+    bins: int = 16
+
+    @property
+    def classes(self) -> int:
+        return self.shapes[0][1] - 4 * self.bins
+
+    def dense(self, outputs: Sequence["Tensor"]) -> tuple["Tensor", "Tensor", "Tensor"]:
+        import torch
+
+        boxes, scores, split = [], [], 4 * self.bins
+        for output, shape, stride in zip(outputs, self.shapes, self.strides, strict=True):
+            logits = output.flatten(2).transpose(1, 2)
+            shares = logits[..., :split].reshape(-1, shape[2] * shape[3], 4, self.bins).softmax(-1)
+            sides = (shares * logits.new_tensor(range(self.bins))).sum(-1)
+            centres = cells(shape[2:], logits) + 0.5
+            boxes.append(torch.cat([centres - sides[..., :2], centres + sides[..., 2:]], -1) * stride)
+            scores.append(logits[..., split:].sigmoid())
+        joined = torch.cat(boxes, 1)
+        return joined, torch.cat(scores, 1), joined[..., :0]
+
+    def parts(self, outputs: Sequence[DeviceArray]) -> dict[str, DeviceArray]:
+        parts = {}
+        for stride, output in zip(self.strides, outputs, strict=True):
+            parts[f"boxes, stride {stride}"] = output[:, : 4 * self.bins]
+            parts[f"scores, stride {stride}"] = output[:, 4 * self.bins :]
+        return parts
+
+
+def cells(grid: tuple[int, ...], like: "Tensor") -> "Tensor":
+    """The column and row of each cell, `[h*w, 2]`."""
+    return like.new_tensor(np.indices(grid)[::-1].reshape(2, -1).T.copy())
 
 
 def corners(centre: "Tensor", size: "Tensor") -> "Tensor":

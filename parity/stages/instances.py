@@ -1,0 +1,96 @@
+"""The pipeline of a detector that also gives a mask for each box."""
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+import cv2
+import numpy as np
+
+from parity.compare.detections import Matches, describe, match
+from parity.core.case import Case
+from parity.core.results import Agreement
+from parity.core.tensors import Array, DeviceArray, Sample, Trace, first
+from parity.stages.detection import DetectionPipeline
+from parity.stages.heads import DecodedHead
+from parity.stages.masks import Masks, binary, mask_iou
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+_WATCHED_ANCHORS = 32
+"""The masks that `distortion` follows in each image."""
+
+
+class InstancePipeline(DetectionPipeline):
+    head: DecodedHead
+
+    def __init__(self, case: Case, size: tuple[int, int], head: DecodedHead, prototypes: tuple[int, ...]) -> None:
+        super().__init__(case, size, head)
+        self.masks = Masks(head, prototypes, size)
+        self.after = (*self.after, self.masks)
+
+    def parts(self, outputs: dict[str, DeviceArray]) -> dict[str, DeviceArray]:
+        return super().parts(outputs) | {"prototypes": list(outputs.values())[1]}
+
+    def source_mask(self, sample: Sample, logits: Array, box: Array) -> Array:
+        """One mask in the source image's pixels, from `Masks.logits` and its row of `restore`."""
+        placement = self.before.placement(sample.size)
+        (top, left), (height, width) = placement.offset, placement.resized
+        padding = [
+            (max(-start, 0), max(start + n - side, 0))
+            for start, n, side in zip(placement.offset, placement.resized, logits.shape, strict=True)
+        ]
+        shown = np.pad(logits[max(top, 0) : top + height, max(left, 0) : left + width], padding)
+        x1, y1, x2, y2 = np.ceil(box[:4]).astype(int)
+        mask = np.zeros(sample.size, np.uint8)
+        mask[y1:y2, x1:x2] = cv2.resize(shown, sample.size[::-1])[y1:y2, x1:x2] > 0
+        return mask
+
+    def agreement(self, reference: Trace, target: Trace) -> Agreement:
+        """The boxes' loss and the masks' together, so that either alone can fail a target."""
+        boxes = super().agreement(reference, target)
+        masks = self._mask_agreement(match(first(reference["nms"]), first(target["nms"])), reference, target)
+        # A box that is lost takes its mask with it; what is left of the weight is the masks' to lose.
+        cost = boxes.cost + masks.loss * (boxes.weight - boxes.cost)
+        return Agreement(cost=cost, weight=boxes.weight, counts=boxes.counts, parts={"boxes": boxes, "masks": masks})
+
+    def _mask_agreement(self, matches: Matches, reference: Trace, target: Trace) -> Agreement:
+        """One minus the mask IoU of each object that both sides found, weighted by its score."""
+        wanted, got, weights = first(reference["masks"]), first(target["masks"]), matches.pairs[0][:, 4]
+        if got.shape != (len(matches.actual), *wanted.shape[1:]):
+            return Agreement(cost=float(weights.sum()), weight=float(weights.sum()))
+        fit = [mask_iou(wanted[i], binary(got[j])) for i, j in zip(matches.left, matches.right, strict=True)]
+        return Agreement(cost=float(weights @ (1 - np.array(fit))), weight=float(weights.sum()))
+
+    def describe(self, agreement: Agreement) -> str:
+        parts = "".join(f"; {name} {part.loss:.1%}" for name, part in agreement.parts.items())
+        return describe(agreement.counts) + parts
+
+    def stakes(self, sample: Sample, reference: Trace, target: Trace) -> Array:
+        """The boxes' rows, then one of NaN that ends in the masks' cost and weight."""
+        rows, masks = super().stakes(sample, reference, target), self.agreement(reference, target).parts["masks"]
+        return np.vstack([rows, [*[np.nan] * (rows.shape[1] - 2), masks.cost, masks.weight]])
+
+    def expected_drop(self, stakes: Array) -> float:
+        of_masks = np.isnan(stakes[:, 0])
+        cost, weight = stakes[of_masks, -2:].sum(0)
+        # An IoU that falls by x against the reference's mask falls against the label's by far less while x is small.
+        return super().expected_drop(stakes[~of_masks]) + (float(cost / weight) ** 2 if weight else 0.0)
+
+    def distortion(self, reference: Sequence["Tensor"], outputs: Sequence["Tensor"]) -> "Tensor":
+        """The boxes', and for the best anchors the share of the box whose mask changes."""
+        import torch
+
+        boxes, scores, _ = self.head.dense(reference)
+        best, anchors = scores.amax(-1).topk(min(_WATCHED_ANCHORS, scores.shape[1]))
+        images = torch.arange(len(anchors), device=anchors.device)[:, None]
+        before, after = (
+            torch.einsum("bke,behw->bkhw", self.head.dense(side)[2][images, anchors], side[1]).sigmoid()
+            for side in (reference, outputs)
+        )
+        height, width = before.shape[2:]
+        x1, y1, x2, y2 = (boxes[images, anchors] * width / self.masks.size[1])[..., None, None].unbind(2)
+        y, x = torch.arange(height, device=x1.device)[:, None], torch.arange(width, device=x1.device)
+        inside = (x + 1 > x1) & (x < x2) & (y + 1 > y1) & (y < y2)
+        changed = ((after - before).abs() * inside).sum((2, 3)) / (before * inside).sum((2, 3)).clamp(min=1)
+        return super().distortion(reference, outputs) + (changed * best * (best > self.threshold)).sum()
