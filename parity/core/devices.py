@@ -5,11 +5,15 @@ import sys
 from functools import cache
 
 
+def cuda_driver() -> ctypes.CDLL:
+    return ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
+
+
 @cache
 def gpu_missing() -> str | None:
     """Why no CUDA device can be used, or `None`. Without a driver it answers without importing torch."""
     try:
-        ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
+        cuda_driver()
     except OSError:
         return "no NVIDIA driver"
     import torch

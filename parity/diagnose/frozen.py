@@ -39,16 +39,18 @@ class Walk:
 
 
 def find_frozen(graph: Graph, good: Walk | None, bad: Walk) -> Frozen | None:
-    """What fails to follow the input from a shape at which `graph` is right, if one is known, to one at which it is not."""
+    """What fails to follow the input from a shape at which `graph` is right, if one is known, to a wrong one."""
     for node in graph.nodes:
         if good and node.op_type in _SIZED and node.output[0] in bad.shapes and node.input[0] in bad.shapes:
             source, result = node.input[0], node.output[0]
             if _lags(node, good.shapes[source], good.shapes[result], bad.shapes[source], bad.shapes[result]):
                 shapes = f"{list(bad.shapes[source])} into {list(bad.shapes[result])}"
                 return Frozen(node.name, f"this {node.op_type} has a size fixed at export, and turns {shapes}")
-    node = bad.stuck
-    if node is None:
-        return None
+    return None if bad.stuck is None else _refusal(graph, bad.stuck, bad)
+
+
+def _refusal(graph: Graph, node: NodeProto, bad: Walk) -> Frozen | None:
+    """A node that cannot take its inputs is at fault itself if one of its sizes is a constant."""
     given = [list(bad.shapes[name]) for name in node.input if name in bad.shapes]
     if node.op_type in (*_SIZED, "Split") and given:
         return Frozen(node.name, f"this {node.op_type} has a size fixed at export, which {given[0]} does not fit")

@@ -1,6 +1,8 @@
 """Reading the same layers from a target and from the reference's float graph."""
 
-from collections.abc import Callable, Mapping
+from collections import deque
+from collections.abc import Callable, Iterator, Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
 from functools import cached_property
 from typing import TYPE_CHECKING
 
@@ -26,6 +28,8 @@ if TYPE_CHECKING:
 
     from parity.graph.replay import Replay
 
+_AHEAD = 2
+
 Seen = dict[str, DeviceArray]
 """Tensors of either side, under the names of the reference's graph."""
 
@@ -50,6 +54,7 @@ class LayerReader:
         self.reference, self.engine, self.graph = reference, engine, engine.graph
         self.pairs = pair_with_reference(reference, self.graph)
         self.names = {pair.tensor: pair.reference for pair in self.pairs if pair.reference}
+        self._last: tuple[Tensors | None, Seen] = None, {}
         self._probe = engine.probe(list(self.names))
 
     def meter(self) -> Meter:
@@ -61,9 +66,31 @@ class LayerReader:
 
         return GpuMeter()
 
+    def each_feeds(self) -> Iterator[Tensors]:
+        """Each sample's feeds. For a GPU, which would otherwise wait, threads read and resize the next few."""
+        samples, prepare = self.reference.samples, self.reference.feeds
+        if self.engine.device == "cpu":
+            yield from map(prepare, samples)
+            return
+        with ThreadPoolExecutor(_AHEAD) as pool:
+            waiting: deque[Future[Tensors]] = deque()
+            for index in range(len(samples) + _AHEAD):
+                if index < len(samples):
+                    waiting.append(pool.submit(lambda index: prepare(samples[index]), index))
+                if index >= _AHEAD:
+                    yield waiting.popleft().result()
+
+    def _placed(self, feeds: Tensors) -> Seen:
+        """`feeds` for the reference's graph, uploaded once however many passes read them."""
+        if self._last[0] is not feeds:
+            named = self.reference.graph_feeds(feeds)
+            on_cpu = self.engine.device == "cpu"
+            self._last = feeds, named if on_cpu else {name: self._tensor(array) for name, array in named.items()}
+        return self._last[1]
+
     def read(self, feeds: Tensors) -> tuple[Seen, Seen, Mapping[str, DeviceArray]]:
         """The reference's tensors, those of the target's that correspond, and the outputs of the probed target."""
-        exact = self._exact(self.reference.graph_feeds(feeds))
+        exact = self._exact(self._placed(feeds))
         probed = self._probe(bind_inputs(self.reference, self.engine.inputs, feeds))
         outputs = {spec.name: probed[spec.name] for spec in self.graph.outputs}
         return exact, self._comparable(exact, probed), outputs
@@ -101,7 +128,7 @@ class LayerReader:
             meter.add(name, right, seen[name])
             return self._tensor(seen[name]).to(right.dtype)
 
-        self._replay.run(self.reference.graph_feeds(feeds), visit)
+        self._replay.run(self._placed(feeds), visit)
 
     def emulate(self, feeds: Tensors, like: Seen, precision: Precision) -> Seen:
         """What a faultless runtime would show for the tensors of `like`."""
@@ -115,6 +142,8 @@ class LayerReader:
         return _collect(replay, self.reference.graph_feeds(feeds), set(like))
 
     def _tensor(self, value: DeviceArray) -> "torch.Tensor":
+        if not isinstance(value, np.ndarray):  # On the engine's device already; asking torch costs more than a layer.
+            return value
         import torch
 
         return torch.as_tensor(value, device=self.engine.device)

@@ -5,7 +5,6 @@ from dataclasses import dataclass
 import numpy as np
 
 from parity.backends.base import Engine, LayerInfo
-from parity.compare.stats import CpuMeter
 from parity.core.case import QUANTISED, Precision
 from parity.core.progress import track
 from parity.core.results import Coverage, Layer
@@ -20,6 +19,9 @@ from parity.run.reference import Reference
 
 _MASK = 1e30
 """Attention masks hold the lowest float32 on purpose; in a half type that is minus infinity, which does as well."""
+
+_EXACT_ERROR = 2e-5
+"""True FP32 stays far below this relative error, and TF32 above it."""
 
 _REWRITTEN_ERROR = 0.1
 """Beside quantisation noise, a differently written operator shows as wrong only from this relative error on."""
@@ -41,26 +43,26 @@ class LayerTable:
 def compare_layers(reference: Reference, engine: Engine, isolate: bool = True) -> LayerTable:
     """One image's tensors are in memory at a time."""
     reader = LayerReader(reference, engine)
-    accumulated, isolated, outputs = reader.meter(), reader.meter(), CpuMeter()
+    accumulated, isolated, outputs = reader.meter(), reader.meter(), reader.meter()
     judge = _Judge(reader, engine.precision)
     moved = False
-    for index, sample in enumerate(track("comparing layers", reference.samples)):
-        feeds = reference.feeds(sample)
+    images = zip(track("comparing layers", reference.samples.names), reader.each_feeds(), strict=True)
+    for index, (image, feeds) in enumerate(images):
         exact, seen, probed = reader.read(feeds)
         for name, tensor in seen.items():
             accumulated.add(name, exact[name], tensor)
-        accumulated.finish_image(sample.name)
-        wanted = {spec.name: to_numpy(exact[spec.name]) for spec in reference.graph.outputs}
-        got = bind_outputs(reference, {name: to_numpy(tensor) for name, tensor in probed.items()})
+        accumulated.finish_image(image)
+        wanted = {spec.name: exact[spec.name] for spec in reference.graph.outputs}
+        got = bind_outputs(reference, probed)
         for (name, part), other in zip(
             *(reference.pipeline.parts(wanted).items(), reference.pipeline.parts(got).values()), strict=True
         ):
             outputs.add(name, part, other)
-        outputs.finish_image(sample.name)
+        outputs.finish_image(image)
         del exact
         if isolate:
             reader.isolate(feeds, seen, isolated)
-            isolated.finish_image(sample.name)
+            isolated.finish_image(image)
             if index == 0:
                 moved = _probing_moved(reference, engine, feeds, wanted, got)
                 judge.learn(feeds, seen, isolated.totals())
@@ -84,7 +86,9 @@ def _probing_moved(reference: Reference, engine: Engine, feeds: Tensors, wanted:
     """Whether the probed and the untouched model differ by more than two draws of the same noise would."""
     untouched = bind_outputs(reference, engine.run(bind_inputs(reference, engine.inputs, feeds)))
     sides = (reference.pipeline.parts(side).values() for side in (wanted, untouched, probed))
-    for exact, plain, exposed in ((part.astype(np.float64) for part in three) for three in zip(*sides, strict=True)):
+    for exact, plain, exposed in (
+        (to_numpy(part).astype(np.float64) for part in three) for three in zip(*sides, strict=True)
+    ):
         noise = min(float(np.linalg.norm(side - exact)) for side in (plain, exposed))
         allowed = 2 * noise + limits.FLOOR["fp32"] * np.linalg.norm(exact)
         if np.linalg.norm(plain - exposed) > allowed:
@@ -103,8 +107,8 @@ class _Judge:
     def learn(self, feeds: Tensors, seen: Seen, first: dict[str, Stats]) -> None:
         self._first = first
         beyond = sum(limits.finite_error(stats) > self.limit(name, stats) for name, stats in first.items())
-        if self.precision == "fp32" and self._reader.engine.device != "cpu" and beyond > 1:
-            self.precision = "tf32"  # One layer alone is a fault; GPU runtimes use TF32 throughout or not at all.
+        if self.precision == "fp32" and self._reader.engine.device != "cpu" and beyond > min(1, len(first) // 4):
+            self.precision = "tf32"  # One layer among many is a fault; GPU runtimes use TF32 throughout or not at all.
         if self.precision != "fp32":
             meter = self._reader.meter()
             self._reader.isolate(feeds, self._reader.emulate(feeds, seen, self.precision), meter)
@@ -143,6 +147,9 @@ def _rows(reader: LayerReader, accumulated: dict[str, Stats], isolated: dict[str
         nearest[pair.tensor] = [pair.node] if name in accumulated else feeding
         if name in accumulated:
             alone, ran = isolated.get(name), info.get(pair.node, usual)
+            rounded = limits.finite_error(alone) > _EXACT_ERROR and pair.op in WEIGHTED
+            if (ran.precision, judge.precision) == ("fp32", "tf32") and rounded:  # Its tensors' types cannot show TF32.
+                ran = LayerInfo("tf32", ran.fused)
             layers.append(
                 Layer(
                     name=pair.node,

@@ -49,14 +49,30 @@ def with_wrong_layer(graph):
 def test_every_precision_passes_with_its_layers_mapped(options, precision):
     results = api.run("yolov8", backend="tensorrt", precision=precision, calibration_count=8, **options)
     print(told(results))
-    assert results.verdict == "pass"
     (target,) = results.targets
+    if precision == "fp8" and library.is_rtx() and build.gpu().endswith("sm90"):
+        # TensorRT-RTX does not support Hopper, and its FP8 convolutions are wrong there. The first must be named.
+        assert results.findings[0].layer == "/model.0/conv/Conv"
+    else:
+        assert results.verdict == "pass"
     convolutions = [layer for layer in target.layers if layer.op == "Conv"]
     assert len(convolutions) == 64 and all(layer.fused for layer in convolutions)
     assert convolutions[1].module.startswith("model.1")
     folded = any("folded weights" in note for note in target.notes)
     ran = [layer.precision for layer in convolutions]
     assert max(set(ran), key=ran.count) in (("fp32", "tf32") if folded or "32" in precision else (precision,))
+
+
+def test_fp8_is_right_once_the_convolutions_are_float(reference):
+    """The same quantisers and values as the FP8 graph, so any fault of that one lies in its FP8 convolutions."""
+    from parity.backends.tensorrt.engine import BuiltEngine
+    from parity.graph.replay import Replay
+
+    graph, feeds = reference.converted("fp8"), reference.graph_feeds(reference.example)
+    scores = BuiltEngine(build.Recipe(build.fold_weights(graph), "fp8")).run(feeds)["output0"][:, 4:]
+    right = to_numpy(Replay(graph, "cuda").run(feeds)["output0"])[:, 4:]
+    print(error := np.linalg.norm(scores - right) / np.linalg.norm(right))
+    assert error < 0.4
 
 
 @pytest.mark.parametrize("probe", ["auto", "fused"])
@@ -92,7 +108,7 @@ def test_dynamic_shapes_pass(options):
     assert results.verdict == "pass" and any("also run at" in note for note in results.targets[0].notes)
 
 
-def test_a_graph_frozen_at_export_is_named_though_it_cannot_be_built(options, reference, tmp_path):
+def test_a_graph_frozen_at_export_is_named(options, reference, tmp_path):
     import onnxruntime as ort
 
     settings = ort.SessionOptions()
@@ -141,11 +157,11 @@ def test_an_engine_that_will_not_load_says_why(reference, tmp_path, monkeypatch,
         plan = build.Recipe(small(1)).build()
         plan = plan[:64] + bytes(len(plan) - 64)
     else:
-        if not library.is_rtx() or build.gpu().endswith("sm75"):
+        if not library.is_rtx() or build.gpu().endswith(("sm120", "sm121")):
             pytest.skip("only TensorRT-RTX builds for other cards")
         from polygraphy.backend.tensorrt_rtx import CreateConfigRTX
 
-        monkeypatch.setattr(build.Recipe, "_config", lambda _: CreateConfigRTX(compute_capabilities=[(7, 5)]))
+        monkeypatch.setattr(build.Recipe, "_config", lambda _: CreateConfigRTX(compute_capabilities=[(12, 0)]))
         plan = build.Recipe(small(1)).build()
     (tmp_path / "own.engine").write_bytes(plan)
 

@@ -93,7 +93,7 @@ class Recipe:
             mark_unfused_tensors_as_debug_tensors=self.debug,
         )
         timing_cache = self.settings.timing_cache
-        with library.listening() as log, library.quiet():
+        with library.listening() as log, library.quiet(), library.same_cuda_context():
             try:
                 return bytes(loaders.EngineBytesFromNetwork(network, self._config(), timing_cache)())
             except PolygraphyException as error:

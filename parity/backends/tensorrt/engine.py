@@ -14,10 +14,11 @@ from parity.core.case import QUANTISED, Case, Precision
 from parity.core.errors import UnsupportedError
 from parity.core.tensors import Tensors, to_numpy
 from parity.graph.model import Graph
+from parity.graph.replay import Replay
 
-_STILL = {"bf16": 0.2, "int8": 0.5, "fp8": 0.5}
-_STILL_OTHERWISE = 0.03
-"""How far other fusions may move the outputs through rounding alone, as a share of each channel's size."""
+_CHANGED = 3.0
+"""Other fusions draw other rounding noise. An error that grows or shrinks by this factor is another error."""
+_NOISE = 0.01
 
 
 class _LoadedEngine(Engine):
@@ -46,7 +47,7 @@ class BuiltEngine(_LoadedEngine):
             self.runner = Runner(recipe.plan())
             self.notes = (
                 f"{library.product()} does not build fused {recipe.precision.upper()} layers on this GPU, so this is "
-                "the activations' Q/DQ with folded weights: the same values, multiplied in float.",
+                "the activations' Q/DQ with folded weights: the same values, multiplied in float",
             )
         self._recipe = recipe
 
@@ -68,22 +69,31 @@ class BuiltEngine(_LoadedEngine):
 
         def read(feeds: Tensors) -> Mapping[str, torch.Tensor]:
             if not chosen:
-                still = _distance(self.runner(feeds), marked(feeds)) <= _STILL.get(self.precision, _STILL_OTHERWISE)
-                chosen.append(marked if still else FusedProbe(self._recipe, wanted))
-                if not still:
-                    self.notes += ("Undoing fusion moved the outputs, so only tensors between fused layers were read.",)
+                changed = self._changes_the_error(marked, feeds)
+                chosen.append(FusedProbe(self._recipe, wanted) if changed else marked)
+                if changed:
+                    self.notes += ("undoing fusion changed its error, so only tensors between fused layers were read",)
             return chosen[0](feeds)
 
         return read
 
+    def _changes_the_error(self, probe: Probe, feeds: Tensors) -> bool:
+        """Whether `probe` hides a fault of the untouched engine, or adds one."""
+        untouched, probed = self.runner(feeds), probe(feeds)
+        if _distance(untouched, probed) <= _NOISE:
+            return False
+        written = Replay(self.graph, "cuda").run(feeds)
+        least, most = sorted(_distance(written, side) for side in (untouched, probed))
+        return most > _CHANGED * least + _NOISE
 
-def _distance(untouched: Mapping[str, torch.Tensor], probed: Mapping[str, torch.Tensor]) -> float:
+
+def _distance(wanted: Mapping[str, torch.Tensor], got: Mapping[str, torch.Tensor]) -> float:
     """The mean relative error of a channel, so that boxes do not drown scores. NaN on one side only counts as far."""
     worst = 0.0
-    for name, expected in untouched.items():
-        if expected.shape != probed[name].shape:
+    for name, expected in wanted.items():
+        if expected.shape != got[name].shape:
             return torch.inf
-        a, b = (t.double().nan_to_num(1e30, 1e30, -1e30) for t in (expected, probed[name]))
+        a, b = (t.double().nan_to_num(1e30, 1e30, -1e30) for t in (expected, got[name]))
         a, b = (t.transpose(0, 1).flatten(1) if t.dim() > 2 else t.reshape(1, -1) for t in (a, b))
         worst = max(worst, float(((a - b).norm(dim=1) / a.norm(dim=1).clamp(min=1e-30)).mean()))
     return worst
@@ -106,7 +116,7 @@ class FileEngine(_LoadedEngine):
         if found is None:
             self.notes = (
                 f"{file.path.name} does not say what precision its layers run at, so it is judged as "
-                f"{self.precision.upper()}. Give --precision, or build it with detailed profiling verbosity.",
+                f"{self.precision.upper()}; give --precision, or build it with detailed profiling verbosity",
             )
 
     def _declared(self, file: EngineFile) -> Precision:

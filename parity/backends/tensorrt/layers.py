@@ -11,7 +11,7 @@ from parity.backends.base import LayerInfo
 from parity.core.case import Precision
 from parity.graph.model import Graph
 
-_NODE = re.compile(r"\[ONNX Layer: (.*?)\](?=[\x1e\x1f]|\[ONNX Layer|$)")
+_NODE = re.compile(r"\[ONNX Layer: (.*?)\](?=[^\[\]]*(?:\[ONNX Layer|$))")
 _TYPES: dict[Precision, str] = {
     "fp8": "fp8",
     "int8": r"\bint8",
@@ -20,6 +20,8 @@ _TYPES: dict[Precision, str] = {
     "fp32": r"fp32|\bfloat\b",
 }
 """Narrowest first. 8.6 and 10 describe a type and a layout in one phrase."""
+_VIEWS = ("Concat", "Split", "Slice", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Identity")
+"""Operators that may need no layer at all."""
 _HELPERS = ("kgen", "Reformat", "NoOp", "Constant", "Shuffle")
 
 
@@ -66,15 +68,15 @@ def by_node(layers: Sequence[FusedLayer]) -> dict[str, LayerInfo]:
 def stored_tensors(layers: Sequence[FusedLayer], graph: Graph) -> dict[str, list[str]]:
     """For each internal tensor, the tensors of `graph` that it may hold: those that leave the layer that writes it."""
     last = {node: layer for layer in layers for node in layer.nodes}
+
+    def leaves(name: str, layer: FusedLayer) -> bool:
+        outside = [node for node in graph.consumers[name] if node.name not in layer.nodes and node.op_type != "Shape"]
+        # Metadata can omit a fused activation, so a reader that is in no layer may be in this one.
+        return bool(outside) and all(node.name in last or node.op_type in _VIEWS for node in outside)
+
     stored = {}
     for layer in layers:
         finished = [graph.by_name[node] for node in layer.nodes if last[node] is layer and node in graph.by_name]
-        leaving = [
-            name
-            for node in finished
-            for name in node.output
-            if any(reader.name not in layer.nodes and reader.op_type != "Shape" for reader in graph.consumers[name])
-        ]
         if len(layer.outputs) == 1:
-            stored[layer.outputs[0]] = leaving
+            stored[layer.outputs[0]] = [name for node in finished for name in node.output if leaves(name, layer)]
     return stored

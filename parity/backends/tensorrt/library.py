@@ -1,5 +1,6 @@
 """Finding the installed TensorRT, of whichever kind, and hearing what it says."""
 
+import ctypes
 import importlib
 import os
 import re
@@ -12,11 +13,12 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
+from parity.core.devices import cuda_driver, gpu_missing
 from parity.core.errors import InputError, one_line
 
 _MODULES = ("tensorrt", "tensorrt_rtx", "tensorrt_rtx_bindings")
 _NOISE = re.compile(
-    r"\(In \w+ at /\S+\)|In \w+ at /\S+|\w+\.cpp:\d+:?( ERROR:| In function \w+:)?|^\[\S+\]|(^\d+|Error Code \d+): "
+    r"\(In \S+ at /\S+\)|In \S+ at /[^\s)]+|\w+\.cpp:\d+:?( ERROR:| In function \w+:)?|^\[\S+\]|(^\d+|Error Code \d+): "
 )
 
 
@@ -113,3 +115,17 @@ def quiet() -> Iterator[None]:
 
     with G_LOGGER.verbosity(G_LOGGER.CRITICAL + 1), warnings.catch_warnings(action="ignore"):
         yield
+
+
+@contextmanager
+def same_cuda_context() -> Iterator[None]:
+    """A failed build can leave the compiler's own CUDA context current, in which torch's streams are invalid."""
+    if gpu_missing():
+        yield
+        return
+    driver, context = cuda_driver(), ctypes.c_void_p()
+    driver.cuCtxGetCurrent(ctypes.byref(context))
+    try:
+        yield
+    finally:
+        driver.cuCtxSetCurrent(context)

@@ -50,6 +50,7 @@ class FusedProbe:
         self._stored = stored_tensors(self.runner.layers, recipe.graph)
         self.listener = _listener()
         self.runner.context.set_debug_listener(self.listener)
+        self.runner.context.set_all_tensors_debug_state(True)
         self.runner.context.unfused_tensors_debug_state = True
 
     def __call__(self, feeds: Mapping[str, DeviceArray]) -> dict[str, torch.Tensor]:
@@ -78,19 +79,21 @@ def _listener() -> Any:
 
         def process_debug_tensor(self, address: Any, place: Any, kind: Any, dims: Any, name: str, stream: int) -> bool:
             shape, dtype = torch.Size(tuple(dims)), TYPES.get(kind.name)
-            if dtype is not None and place.name == "DEVICE" and shape.numel():
-                queue = torch.cuda.ExternalStream(stream)
-                with torch.cuda.stream(queue):
-                    self.heard[name] = _memory(address, shape.numel() * dtype.itemsize).clone().view(dtype).view(shape)
-                queue.synchronize()  # The address is valid only until this returns.
+            if dtype is not None and shape.numel():
+                torch.cuda.synchronize()
+                memory = _memory(address, shape.numel() * dtype.itemsize, place.name == "DEVICE")
+                self.heard[name] = memory.to("cuda", copy=True).view(dtype).view(shape)
+                torch.cuda.synchronize()  # The address is valid only until this returns.
             return True
 
     return Listener()
 
 
-def _memory(address: Any, size: int) -> torch.Tensor:
+def _memory(address: Any, size: int, on_device: bool) -> torch.Tensor:
     if not isinstance(address, int):
         unwrap = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)
         address = unwrap(("PyCapsule_GetPointer", ctypes.pythonapi))(address, None)
+    if not on_device:
+        return torch.frombuffer((ctypes.c_uint8 * size).from_address(address), dtype=torch.uint8)
     interface = {"shape": (size,), "typestr": "|u1", "data": (address, False), "version": 2}
     return torch.as_tensor(SimpleNamespace(__cuda_array_interface__=interface), device="cuda")
