@@ -130,7 +130,7 @@ def time_statistics(network, tensor):
     network(tensor)
     for hook in hooks:
         hook.remove()
-    layers = [layer.contiguous() for layer in layers]
+    layers = [layer.contiguous() for layer in layers if torch.is_tensor(layer)]
     pairs = [(layers[i % len(layers)].clone(), layers[i % len(layers)] * 1.001) for i in range(500)]
     size = sum(2 * layer.nbytes for layer, _ in pairs)
     report(f"statistics of 500 pairs of YOLOv8n's layers, {size / 1e9:.1f} GB", time_pairs(pairs))

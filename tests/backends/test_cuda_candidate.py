@@ -10,8 +10,11 @@ from parity.backends.cuda.candidate import KernelCandidate, is_kernel
 from parity.core.case import Case
 from parity.core.errors import InputError, UnsupportedError
 from parity.core.tensors import Sample
+from parity.stages.classes import TopFive
 from parity.stages.detection import DetectionPipeline
 from parity.stages.heads import DecodedHead
+from parity.stages.masks import Masks
+from parity.stages.pixels import PixelClasses
 from tests.backends.cuda_emulator import machine  # noqa: F401
 
 EXAMPLES = Path(__file__).parents[2] / "docs" / "examples" / "cuda"
@@ -64,6 +67,34 @@ def test_the_faulty_letterbox_shows_all_three_faults(size):
 def test_each_misuse_of_memory_is_told_apart(body, check, tmp_path):
     (tmp_path / "mine.cu").write_text(RESTORE.replace("BODY", body))
     assert set(judge(tmp_path / "mine.cu", "restore", *scene())[1]) == {check}
+
+
+OTHER_FAMILIES = {
+    Masks(DecodedHead(((1, 6, 2),), 1), (1, 1, 5, 7), (5, 7)): """
+        masks(const float* rows, int count, int columns, const float* bases, int, int, int* out, int h, int w) {
+          for (int i = 0; i < count && X < w && Y < h; ++i, rows += columns)
+            out[(i * h + Y) * w + X] = X < rows[2] && Y < rows[3] && rows[6] * bases[Y * w + X] > 0;""",
+    PixelClasses((1, 2, 5, 7), 1): """
+        decode(const float* scores, int classes, int h, int w, int* out) {
+          if (X < w && Y < h) out[Y * w + X] = scores[(h + Y) * w + X] > scores[Y * w + X];""",
+    TopFive((1, 7), probabilities=True): """
+        decode(const float* scores, int classes, float* out, int count) {
+          int rank = X < classes ? 0 : count;
+          for (int i = 0; i < classes && rank < count; ++i) rank += scores[i] > scores[X];
+          if (rank < count) out[2 * rank] = X, out[2 * rank + 1] = scores[X];""",
+}
+
+
+@pytest.mark.parametrize("stage", OTHER_FAMILIES, ids=lambda stage: type(stage).__name__)
+def test_the_other_families_stages_take_kernels(stage, tmp_path):
+    axes = "".join(f"#define {a.upper()} (blockIdx.{a} * blockDim.{a} + threadIdx.{a})\n" for a in "xy")
+    (tmp_path / "mine.cu").write_text(f'{axes}extern "C" __global__ void {OTHER_FAMILIES[stage]}}}')
+    shapes = [stage.head.shapes[0], stage.prototypes] if isinstance(stage, Masks) else [stage.shape]
+    outputs = {i: np.random.default_rng(i).standard_normal(shape, np.float32) for i, shape in enumerate(shapes)}
+    trace = {"engine": outputs, "nms": {"nms": np.float32([[0, 0, 4, 3, 1, 0, 2], [0, 0, 9, 9, 1, 0, -1]])}}
+    candidate, sample = KernelCandidate(str(tmp_path / "mine.cu"), stage), scene()[0]
+    np.testing.assert_array_equal(candidate(sample, trace)[stage.name], stage.reference(sample, trace)[stage.name])
+    assert not candidate.findings("mine")
 
 
 def test_a_race_is_caught(tmp_path):

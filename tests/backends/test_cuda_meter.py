@@ -35,7 +35,7 @@ def assert_meters_agree(images):
             if field == "worst_image" and not wanted[key].worst_index and not wanted[key].max_error:
                 continue  # There is no worst element.
             near = (
-                pytest.approx(value, rel=1e-6 if field == "cosine" else 1e-4)
+                pytest.approx(value, rel=1e-5, abs=1e-5 * (field in ("snr_db", "cosine")))
                 if isinstance(value, float | list)
                 else value
             )

@@ -7,17 +7,22 @@ import numpy as np
 import pytest
 
 from parity.backends.cuda import CudaBackend, runtime, upload
+from parity.backends.cuda.classes import pixel_classes, top_classes
 from parity.backends.cuda.decode import decode
 from parity.backends.cuda.letterbox import letterbox, restore
+from parity.backends.cuda.masks import masks
 from parity.backends.cuda.nms import nms
 from parity.backends.cuda.rows import Rows
 from parity.core.case import Case, DecodeSettings, NmsSettings, PreprocessSettings
 from parity.core.errors import InputError, UnsupportedError
 from parity.core.tensors import Sample, first
+from parity.stages.classes import TopFive
 from parity.stages.decode import Decode
 from parity.stages.detection import DetectionPipeline
-from parity.stages.heads import DecodedHead, Head
+from parity.stages.heads import AnchorHead, DecodedHead, DistributionHead, Head, ObjectnessHead
+from parity.stages.masks import Masks
 from parity.stages.nms import greedy
+from parity.stages.pixels import PixelClasses
 from parity.stages.preprocess import Preprocess
 from parity.stages.restore import unwarp
 from tests.backends.cuda_emulator import machine  # noqa: F401
@@ -109,6 +114,69 @@ def test_decode_gives_the_reference_rows_in_order(multi_label, extras, anchors):
         np.testing.assert_array_equal(got, first(stage.reference(None, {"engine": {"out": output[None]}})))
 
 
+PRIORS = (((10, 13), (16, 30), (33, 23)), ((30, 61), (62, 45), (59, 119)))
+HEADS = {
+    "objectness": ObjectnessHead(((1, 300, 9),)),
+    "v3": AnchorHead(((1, 27, 3, 5), (1, 27, 6, 10)), (32, 16), PRIORS, "exp"),
+    "v3 nhwc": AnchorHead(((1, 3, 5, 27), (1, 6, 10, 27)), (32, 16), PRIORS, "exp", "nhwc"),
+    "v5": AnchorHead(((1, 3, 6, 10, 9), (1, 3, 3, 5, 9)), (8, 16), PRIORS, "square", "nahwc"),
+    "v8": DistributionHead(((1, 68, 12, 10), (1, 68, 6, 5)), (8, 16)),
+}
+
+
+@pytest.mark.parametrize("multi_label", [False, True])
+@pytest.mark.parametrize("name", HEADS)
+def test_decode_follows_each_heads_formula(name, multi_label):
+    stage, rng = (
+        Decode(DecodeSettings(score_threshold=0.4, multi_label=multi_label), HEADS[name]),
+        np.random.default_rng(0),
+    )
+    outputs = [2 * rng.standard_normal((2, *shape[1:]), np.float32) for shape in stage.head.shapes]
+    for image, got in enumerate(decode(outputs, stage).to_host()):
+        wanted = first(stage.reference(None, {"engine": {i: output[image, None] for i, output in enumerate(outputs)}}))
+        assert len(wanted) > 20
+        np.testing.assert_allclose(got, wanted, rtol=1e-5, atol=1e-4)
+
+
+def test_masks_are_cropped_and_cut_as_the_references():
+    rng = np.random.default_rng(0)
+    stage = Masks(DecodedHead(((1, 10, 9),), 4), (1, 4, 9, 13), (35, 52))
+    prototypes = rng.standard_normal((3, 4, 9, 13), np.float32)
+    images = [boxes(count, count, extras=4, field=40) for count in (12, 0, 3)]
+    for rows in images:
+        rows[:, :4] -= 7.5 * (np.arange(len(rows)) % 2)[:, None]
+    images[2][:, :4] = [np.nan, -np.inf, np.inf, 20], [0, 0, np.nan, 9], [30, 30, 10, 10]
+    painted = masks(Rows.from_host(images), prototypes, stage)
+    for got, rows, basis in zip(painted, images, prototypes, strict=True):
+        trace = {"engine": {"anchors": np.zeros((1, 10, 9)), "prototypes": basis[None]}, "nms": {"nms": rows}}
+        np.testing.assert_array_equal(got.cpu().numpy(), first(stage.reference(None, trace)))
+    assert painted[0].any()
+    with pytest.raises(InputError, match="do not fit"):
+        masks(Rows.from_host([boxes(2)] * 3), prototypes, stage)
+
+
+@pytest.mark.parametrize("probabilities", [False, True])
+@pytest.mark.parametrize(
+    ("kind", "shape", "axis"),
+    [
+        (PixelClasses, (1, 5, 17, 19), [1]),
+        (PixelClasses, (1, 17, 19, 5), [3]),
+        (PixelClasses, (1, 1, 3, 9), [1]),
+        (TopFive, (1, 1000), []),
+        (TopFive, (1, 3), []),
+    ],
+)
+def test_class_scores_with_ties_and_nan(kind, shape, axis, probabilities):
+    stage = kind(shape, *axis, probabilities)
+    scores = np.random.default_rng(0).integers(-4, 5, (3, *shape[1:])).astype(np.float32) / 4
+    scores[1].flat[1::7], scores[2] = np.nan, scores[2] * 200
+    batched = (top_classes if kind is TopFive else pixel_classes)(scores, stage).cpu().numpy()
+    for got, output in zip(batched, scores, strict=True):
+        trace = {"engine": {"out": output[None]}}
+        np.testing.assert_allclose(got, first(stage.reference(None, trace)), rtol=1e-5, atol=1e-30)
+        np.testing.assert_array_equal(got, first(CudaBackend(Case(family="any")).stage(stage)(None, trace)))
+
+
 def test_decode_refuses_another_shape():
     with pytest.raises(InputError, match=r"\[1, 50, 9\]"):
         decode([np.zeros((1, 50, 9), np.float32)], Decode(DecodeSettings(), DecodedHead(((1, 9, 50),))))
@@ -159,7 +227,7 @@ def test_the_backend_runs_a_whole_pipeline(threshold):
 
 def test_a_head_without_a_kernel_is_unsupported():
     class Other(Head):
-        dense = parts = None
+        classes = dense = parts = None
 
     with pytest.raises(UnsupportedError, match="Other"):
         CudaBackend(Case(family="other")).stage(Decode(DecodeSettings(), Other(((1, 5),))))

@@ -52,16 +52,18 @@ class KernelCandidate:
 
     def __init__(self, spec: str, stage: Stage) -> None:
         self.spec, self.stage = spec, stage
-        parameters, self._call = entry(stage)
+        self._parameters, self._call = entry(stage)
         if reason := cuda.missing():
             raise UnsupportedError(f"{spec} cannot run: {reason}")
-        self._launch = _from_pycuda(spec) if spec.startswith(PYCUDA) else _from_file(Path(spec), stage.name, parameters)
+        self._launch = (
+            _from_pycuda(spec) if spec.startswith(PYCUDA) else _from_file(Path(spec), stage.name, self._parameters)
+        )
         self._faults: dict[Check, dict[str, str]] = {}
 
     def __call__(self, sample: Sample, trace: Trace) -> Tensors:
         from parity.backends.cuda.guards import Trial
 
-        trial = Trial(self._watched, self._call(sample, trace))
+        trial = Trial(self._watched, self._call(sample, trace), self._parameters)
         output = trial.run()
         for check, what in trial.faults.items():
             self._faults.setdefault(check, {}).setdefault(sample.name, what)

@@ -2,6 +2,7 @@
 
 import struct
 from collections.abc import Sequence
+from functools import lru_cache
 
 import torch
 
@@ -11,6 +12,7 @@ from parity.backends.cuda.rows import Rows
 from parity.core.errors import InputError, UnsupportedError
 from parity.core.tensors import DeviceArray
 from parity.stages.decode import Decode
+from parity.stages.heads import Head
 
 _THREADS, _MOST_LEVELS = 128, 24
 _HEAD, _LEVEL = struct.Struct("<8i"), struct.Struct("<2q4i3f4x")
@@ -19,9 +21,9 @@ _HEAD, _LEVEL = struct.Struct("<8i"), struct.Struct("<2q4i3f4x")
 
 def decode(outputs: Sequence[DeviceArray], stage: Decode) -> Rows:
     """Every row above the threshold, in the reference's order. Only multi-label decoding waits for the GPU."""
-    table = layout(stage.head)
-    tensors = batch(outputs, stage.head.shapes)
-    images, anchors = tensors[0].shape[0], sum(level.anchors for level in table.levels)
+    table, anchors = _layout(stage.head)
+    tensors = batch(outputs[: len(stage.head.shapes)], stage.head.shapes)
+    images = tensors[0].shape[0]
     blocks, multi_label = runtime.blocks(anchors, _THREADS), stage.settings.multi_label
     tallies = runtime.empty(images, blocks * (_THREADS + 1), dtype=torch.int32)
     launch = (blocks, images, 1), (_THREADS, 1, 1)
@@ -43,9 +45,16 @@ def batch(outputs: Sequence[DeviceArray], shapes: Sequence[tuple[int, ...]]) -> 
     return [runtime.to_device(output, torch.float32) for output in outputs]
 
 
-def _pack(table: Layout, anchors: int, tensors: list[torch.Tensor]) -> bytes:
+@lru_cache
+def _layout(head: Head) -> tuple[Layout, int]:
+    """With the number of anchors."""
+    table = layout(head)
     if len(table.levels) > _MOST_LEVELS:
         raise UnsupportedError(f"the CUDA decode takes at most {_MOST_LEVELS} anchor sizes, not {len(table.levels)}")
+    return table, sum(level.anchors for level in table.levels)
+
+
+def _pack(table: Layout, anchors: int, tensors: list[torch.Tensor]) -> bytes:
     kinds = table.formula, table.bins, table.objectness, table.logits, table.classes, table.extras
     packed = _HEAD.pack(*kinds, anchors, len(table.levels))
     for level in table.levels:

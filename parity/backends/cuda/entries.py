@@ -10,8 +10,11 @@ import numpy as np
 from parity.core.errors import UnsupportedError
 from parity.core.tensors import Array, Sample, Trace, first
 from parity.stages.base import Stage
+from parity.stages.classes import TOP, TopFive
 from parity.stages.decode import Decode
+from parity.stages.masks import Masks
 from parity.stages.nms import Nms, by_score
+from parity.stages.pixels import PixelClasses
 from parity.stages.preprocess import Preprocess
 from parity.stages.restore import Restore
 
@@ -28,8 +31,8 @@ class Output:
 
 @dataclass(frozen=True)
 class Call:
-    arguments: dict[str, Array | Output | int | float]
-    """By parameter, in order. An array is an input."""
+    arguments: tuple[Array | Output | int | float, ...]
+    """An array is an input."""
     threads: tuple[int, ...]
     """How many are needed along x, and along y if the grid has two dimensions."""
     written: Callable[..., Array] = lambda out: out
@@ -53,9 +56,7 @@ def _preprocess(stage: Preprocess) -> Entry:
     out = Output((1, 3, height, width) if stage.settings.layout == "nchw" else (1, height, width, 3))
 
     def call(sample: Sample, trace: Trace) -> Call:
-        rows, columns = sample.size
-        source: dict[str, Array | int] = {"image": sample.image, "height": rows, "width": columns}
-        return Call({**source, "out": out, "out_height": height, "out_width": width}, (width, height))
+        return Call((sample.image, *sample.size, out, height, width), (width, height))
 
     return "const unsigned char* image, int height, int width, float* out, int out_height, int out_width", call
 
@@ -74,10 +75,9 @@ def _decode(stage: Decode) -> Entry:
         return rows[np.lexsort(rows.view(np.int32).T)]
 
     def call(sample: Sample, trace: Trace) -> Call:
-        outputs = {name: np.float32(tensor) for name, tensor in zip(names, trace["engine"].values(), strict=True)}
-        sizes = {"anchors": anchors, "classes": classes, "threshold": float(stage.settings.score_threshold)}
-        count = Output((1,), np.int32, zeroed=True)
-        return Call({**outputs, **sizes, "rows": rows, "count": count}, (anchors,), in_one_order)  # type: ignore[dict-item]
+        outputs = [tensor.astype(np.float32) for tensor in trace["engine"].values()][: len(names)]
+        threshold, count = float(stage.settings.score_threshold), Output((1,), np.int32, zeroed=True)
+        return Call((*outputs, anchors, classes, threshold, rows, count), (anchors,), in_one_order)
 
     pointers = "".join(f"const float* {name}, " for name in names)
     return f"{pointers}int anchors, int classes, float threshold, float* rows, int* count", call
@@ -90,7 +90,7 @@ def _nms(stage: Nms) -> Entry:
         (count, columns), threshold = rows.shape, float(stage.settings.iou_threshold)
         keep = Output((count,), np.int32)
         return Call(
-            {"rows": rows, "count": count, "columns": columns, "threshold": threshold, "keep": keep},
+            (rows, count, columns, threshold, keep),
             (count,),
             result=lambda flags: rows[flags != 0][: stage.settings.max_detections],
         )
@@ -102,8 +102,36 @@ def _nms(stage: Nms) -> Entry:
 def _restore(stage: Restore) -> Entry:
     def call(sample: Sample, trace: Trace) -> Call:
         rows = first(trace["nms"])[:, :6].astype(np.float32)
-        names = "count", "height", "width", "input_height", "input_width"
-        sizes = dict(zip(names, (len(rows), *sample.size, *stage.preprocess.size), strict=True))
-        return Call({"rows": rows, **sizes, "out": Output(rows.shape)}, (len(rows),))
+        return Call((rows, len(rows), *sample.size, *stage.preprocess.size, Output(rows.shape)), (len(rows),))
 
     return "const float* rows, int count, int height, int width, int input_height, int input_width, float* out", call
+
+
+@entry.register
+def _masks(stage: Masks) -> Entry:
+    def call(sample: Sample, trace: Trace) -> Call:
+        rows, prototypes = stage.inputs(trace)
+        values = rows, *rows.shape, prototypes, *prototypes.shape[2:], Output((len(rows), *stage.size), np.int32)
+        return Call((*values, *stage.size), stage.size[::-1], result=lambda masks: (masks != 0).view(np.uint8))
+
+    sources = "const float* rows, int count, int columns, const float* prototypes, int grid_height, int grid_width"
+    return f"{sources}, int* out, int height, int width", call
+
+
+@entry.register
+def _pixel_classes(stage: PixelClasses) -> Entry:
+    def call(sample: Sample, trace: Trace) -> Call:
+        height, width, classes = stage.scores(trace).shape
+        scores = first(trace["engine"]).astype(np.float32)
+        return Call((scores, classes, height, width, Output((height, width), np.int32)), (width, height))
+
+    return "const float* scores, int classes, int height, int width, int* out", call
+
+
+@entry.register
+def _top_classes(stage: TopFive) -> Entry:
+    def call(sample: Sample, trace: Trace) -> Call:
+        scores, count = first(trace["engine"]).astype(np.float32), min(TOP, stage.classes)
+        return Call((scores, scores.size, Output((count, 2)), count), (scores.size,))
+
+    return "const float* scores, int classes, float* out, int count", call

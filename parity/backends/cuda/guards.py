@@ -57,9 +57,10 @@ class _Buffer:
 class Trial:
     """One call of a kernel, tried in several conditions that each change one thing."""
 
-    def __init__(self, launch: Launch, call: Call) -> None:
+    def __init__(self, launch: Launch, call: Call, parameters: str) -> None:
         self._launch, self._call = launch, call
-        arguments = call.arguments.items()
+        names = [parameter.split()[-1] for parameter in parameters.split(",")]
+        self._arguments = arguments = list(zip(names, call.arguments, strict=True))
         self._buffers = {name: _Buffer(value) for name, value in arguments if not isinstance(value, int | float)}
         self.faults: dict[Check, str] = {}
         """What the kernel does wrong, as the rest of a sentence that begins with it."""
@@ -95,8 +96,7 @@ class Trial:
         block = (16, 16, 1) if len(threads) == 2 else (256, 1, 1)
         grid = [max(1, runtime.blocks(n, size)) + spare_blocks for n, size in zip(threads, block, strict=False)]
         values = [
-            np.uintp(self._buffers[name].address) if name in self._buffers else value
-            for name, value in self._call.arguments.items()
+            np.uintp(self._buffers[name].address) if name in self._buffers else value for name, value in self._arguments
         ]
         self._launch((*grid, 1, 1)[:3], block, *values)
 

@@ -5,7 +5,7 @@ from enum import IntEnum
 from functools import singledispatch
 
 from parity.core.errors import UnsupportedError
-from parity.stages.heads import DecodedHead, Head
+from parity.stages.heads import AnchorHead, DecodedHead, DistributionHead, Head, ObjectnessHead
 
 
 class Formula(IntEnum):
@@ -51,3 +51,34 @@ def layout(head: Head) -> Layout:
 def _decoded(head: DecodedHead) -> Layout:
     anchors = head.shapes[0][2]
     return Layout(Formula.CENTRE_SIZE, head.classes, (Level(0, anchors, 1, anchors),), extras=head.extras)
+
+
+@layout.register
+def _objectness(head: ObjectnessHead) -> Layout:
+    _, anchors, values = head.shapes[0]
+    return Layout(Formula.CENTRE_SIZE, head.classes, (Level(0, anchors, values, 1),), objectness=True)
+
+
+@layout.register
+def _anchored(head: AnchorHead) -> Layout:
+    values, levels = 5 + head.classes, []
+    for output, ((height, width), stride, sizes) in enumerate(zip(head.grids, head.strides, head.anchors, strict=True)):
+        area = height * width
+        cell_step, value_step, box_step = {
+            "nchw": (1, area, values * area),
+            "nhwc": (len(sizes) * values, 1, values),
+            "nahwc": (values, 1, values * area),
+        }[head.layout]
+        for box, size in enumerate(sizes):
+            levels.append(Level(output, area, cell_step, value_step, box * box_step, width, stride, size))
+    formula = Formula.YOLOV3 if head.formula == "exp" else Formula.YOLOV5
+    return Layout(formula, head.classes, tuple(levels), objectness=True, logits=True)
+
+
+@layout.register
+def _distributions(head: DistributionHead) -> Layout:
+    levels = tuple(
+        Level(output, height * width, 1, height * width, 0, width, stride)
+        for output, ((_, _, height, width), stride) in enumerate(zip(head.shapes, head.strides, strict=True))
+    )
+    return Layout(Formula.DISTRIBUTION, head.classes, levels, head.bins, logits=True)

@@ -16,7 +16,7 @@ from parity.core.tensors import Array, DeviceArray
 _TYPES = {torch.float32: 0, torch.float16: 1, torch.bfloat16: 2, torch.float64: 3}
 _SUMS, _TOTALS, _SCAN_THREADS, _FOLD_THREADS = 11, 14, 128, 512
 """As in `statistics.cu`: the doubles in its two structs, and its block sizes."""
-PIECE = 8192
+PIECE = 16384
 """Elements for one warp."""
 _HELD_ELEMENTS = 1 << 27
 """Pairs are kept alive until they are measured, so past this many elements they are measured at once."""

@@ -2,16 +2,21 @@
 
 from functools import singledispatch
 
+from parity.backends.cuda.classes import pixel_classes, top_classes
 from parity.backends.cuda.decode import decode
 from parity.backends.cuda.heads import layout
 from parity.backends.cuda.letterbox import letterbox, restore
+from parity.backends.cuda.masks import masks
 from parity.backends.cuda.nms import nms
 from parity.backends.cuda.rows import Rows
 from parity.core.errors import UnsupportedError
 from parity.core.tensors import Sample, StageFunction, Tensors, Trace, first, to_numpy
 from parity.stages.base import Stage
+from parity.stages.classes import TopFive
 from parity.stages.decode import Decode
+from parity.stages.masks import Masks
 from parity.stages.nms import Nms
+from parity.stages.pixels import PixelClasses
 from parity.stages.preprocess import Preprocess
 from parity.stages.restore import Restore
 
@@ -43,6 +48,25 @@ def _restore(stage: Restore) -> StageFunction:
         return {stage.name: restore(_rows(trace["nms"]), [stage.preprocess.placement(sample.size)]).to_host()[0]}
 
     return run
+
+
+@stage_function.register
+def _masks(stage: Masks) -> StageFunction:
+    def run(sample: Sample, trace: Trace) -> Tensors:
+        rows, prototypes = stage.inputs(trace)
+        return {stage.name: to_numpy(masks(Rows.from_host([rows]), prototypes, stage)[0])}
+
+    return run
+
+
+@stage_function.register
+def _pixel_classes(stage: PixelClasses) -> StageFunction:
+    return lambda sample, trace: {stage.name: to_numpy(pixel_classes(first(trace["engine"]), stage)[0])}
+
+
+@stage_function.register
+def _top_classes(stage: TopFive) -> StageFunction:
+    return lambda sample, trace: {stage.name: to_numpy(top_classes(first(trace["engine"]), stage)[0])}
 
 
 def _rows(tensors: Tensors) -> Rows:

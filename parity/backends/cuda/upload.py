@@ -16,7 +16,8 @@ import torch
 from parity.backends.cuda import runtime
 from parity.core.tensors import Array, DeviceArray
 
-THREADS = min(8, os.cpu_count() or 1)
+THREADS = min(4, os.cpu_count() or 1)
+"""More would wait for the interpreter's lock longer than they save."""
 _SHARE_BYTES = 2 << 20
 """The least that is worth waking a thread for."""
 
@@ -46,7 +47,7 @@ def _send(images: list[Array], starts: list[int]) -> torch.Tensor:
             room[starts[index] : starts[index + 1]].reshape(images[index].shape)[...] = images[index]
         return slice(starts[share[0]], starts[share[1]])
 
-    count = max(1, min(THREADS, len(images), starts[-1] // _SHARE_BYTES))
+    count = max(1, min(2 * THREADS, len(images), starts[-1] // _SHARE_BYTES))
     shares = pairwise(len(images) * share // count for share in range(count + 1))
     for filled in _pool(os.getpid()).map(fill, shares) if count > 1 else map(fill, shares):
         buffer[filled].copy_(staging[filled], non_blocking=True)
