@@ -10,6 +10,10 @@ def chance(agreement: Agreement) -> float:
     return 1 / math.sqrt(max(sum(agreement.counts.values()), 1))
 
 
-def far_worse(distortion: float, sound: float, agreement: Agreement) -> bool:
-    """Whether `distortion` is more than another quantisation as sound as this one could show. NaN is."""
-    return not distortion <= sound * (1.35 + 1.25 * chance(agreement))
+def far_worse(distortion: float, sound: float, agreement: Agreement, alike: bool = True) -> bool:
+    """Whether `distortion` is too far above `sound` for chance. NaN is.
+
+    Quantisations that are not `alike` differ in which tensors they round and in their calibration images.
+    """
+    least, spread = (1.35, 1.25) if alike else (1.7, 3.0)
+    return not distortion <= sound * (least + spread * chance(agreement))

@@ -18,12 +18,13 @@ from parity.graph.model import Graph
 from parity.run.binding import bind_inputs, bind_outputs
 from parity.run.engine_check import EngineCheck
 from parity.run.layers import LayerTable
+from parity.run.limits import yardstick
 from parity.run.reference import Reference
 
 IMAGES = 8
 """Blame's time grows with its images, and more rarely change its answer."""
 
-_CODE = ("bench", "sites", "survey", "symptoms", "verdict", "weights")
+_CODE = ("bench", "search", "sites", "survey", "symptoms", "verdict", "weights")
 
 
 class EngineBlame:
@@ -56,6 +57,9 @@ class EngineBlame:
         key = self.graph.digest, self.reference.samples_key, chosen, code
         try:
             problem = self.reference.remember("screen", str, lambda: screen(self._bench(chosen)) or "", *key)
+            healthy = yardstick(self.reference, self.graph.precision).agreement.loss
+            if not problem and self.check.agreement.loss > healthy + 2 * MATERIAL and not self._reproduced(chosen):
+                problem = "the runtime does far worse than its graph replayed"
         except ParityError as error:
             self.target.notes.append(f"its scales were not checked: {error}")
             return
@@ -69,9 +73,8 @@ class EngineBlame:
         if self.graph is None or (others and self.graph.precision not in QUANTISED and not overflow):
             return others, False
         try:
-            bench = self._bench(self._chosen)
-            reproduced = self._reproduced(bench)
-            found = blame_on(bench, failed=reproduced and not others)
+            reproduced = self._reproduced(self._chosen)
+            found = blame_on(self._bench(self._chosen), failed=reproduced and not others)
         except ParityError as error:
             self.target.notes.append(f"blame could not run: {error}")
             return others, False
@@ -89,14 +92,17 @@ class EngineBlame:
         stale = any(finding.cause == "stale-calibration" for finding in others)
         return ours + others if explained and not stale else others + ours, explained and bool(ours)
 
-    def _reproduced(self, bench: Bench) -> bool:
-        """Whether the replay fails as the runtime did."""
+    def _reproduced(self, chosen: tuple[int, ...]) -> bool:
+        """Whether the replay loses as much as the runtime did."""
+        bench = self._bench(chosen)
         (replayed,) = bench.evaluate([bench.without()])
-        real = sum((self.check.agreements[index] for index in self._chosen), Agreement())
+        real = sum((self.check.agreements[index] for index in chosen), Agreement())
         if not self.check.distortions:
             return real.loss > self.check.loss_limit and replayed.loss > real.loss / 2
-        distortion = sum(self.check.distortions[index] for index in self._chosen)
-        return replayed.loss >= 0.9 * real.loss or not far_worse(distortion, replayed.distortion, real)
+        distortion = sum(self.check.distortions[index] for index in chosen)
+        return replayed.loss >= min(0.9 * real.loss, real.loss - 2 * MATERIAL) or not far_worse(
+            distortion, replayed.distortion, real
+        )
 
     def _label(self, found: Blame, table: LayerTable | None) -> list[Finding]:
         layers = {layer.name: layer for layer in reversed(table.layers)} if table else {}

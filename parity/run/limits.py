@@ -68,9 +68,9 @@ def loss_limit(healthy: Yardstick, precision: Precision, agreement: Agreement, d
     if precision not in QUANTISED:
         return MOST_LOSS
     most = min(MOST_LOSS + 0.8 * chance(agreement), 1.0)
-    if distortions and not far_worse(sum(distortions), healthy.distortion, agreement):
+    if distortions and not far_worse(sum(distortions), healthy.distortion, agreement, alike=False):
         return most
-    return min(MOST_LOSS, 1.5 * healthy.agreement.loss + 0.03)
+    return min(most, 1.5 * healthy.agreement.loss + 0.03 + 0.3 * chance(agreement))
 
 
 def distortion(pipeline: Pipeline, right: Tensors, outputs: Tensors) -> float:

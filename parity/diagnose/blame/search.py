@@ -17,6 +17,8 @@ USUAL = {"int8": 0.15, "fp8": 0.15, "bf16": 0.05}
 """A loss that a sound model can show at this precision. Below it, only a scale with a symptom can be a culprit."""
 DOMINANT = 0.6
 """A suspect that does this share of the target's harm alone is a culprit, even if another one masks its undoing."""
+GROSS = 0.15
+"""The same for a scale that no sound calibration gives."""
 NOTABLE, RECOVERS = 0.25, 0.08
 """A lesser one must do the first share of the harm alone, and undoing it must take away the second."""
 
@@ -42,6 +44,14 @@ class Culprit:
     before: Score
     after: Score
     """With it and every earlier culprit undone."""
+
+
+def convicts(alone: Score, target: Score, clean: Score, gross: bool) -> bool:
+    """Whether a suspect's harm by itself is proof. A scale that plainly does not fit needs less than a sensitive layer."""
+    loss, share = alone.loss - clean.loss, GROSS if gross else DOMINANT
+    # A total loss cannot grow, while distortion can.
+    major = alone.distortion - clean.distortion >= share * (target.distortion - clean.distortion) or loss >= 0.9
+    return major and loss >= 1.5 * MATERIAL
 
 
 class Search:
@@ -77,8 +87,8 @@ class Search:
         harmful = [s for s in suspects if alone[s].loss - self.clean.loss >= MATERIAL]
         harmful.sort(key=lambda s: (s.group not in ("input", "overflow"), bool(s.group), -alone[s].distortion))
         for suspect in harmful:
-            # A total loss cannot grow, while distortion can, so either measure may show dominance.
-            if self.harm(alone[suspect]) >= self._needed(suspect) * left or alone[suspect].loss >= 0.9:
+            marks = [self.symptoms.get(site) for site in suspect.sites]
+            if convicts(alone[suspect], self.left, self.clean, gross=all(mark and mark.gross for mark in marks)):
                 (after,) = self.bench.evaluate([self.bench.without([*self.undone, *suspect.sites])])
                 return Culprit(suspect, alone[suspect], self.left, after)
         lesser = [s for s in harmful if self.harm(alone[s]) >= NOTABLE * left]
@@ -89,11 +99,6 @@ class Search:
             if self.harm(after) <= (1 - RECOVERS) * left and after.loss <= self.left.loss - MATERIAL / 2:
                 return Culprit(suspect, alone[suspect], self.left, after)
         return None
-
-    def _needed(self, suspect: Suspect) -> float:
-        """A scale that plainly does not fit needs less proof than a layer that is merely sensitive."""
-        marks = [self.symptoms.get(site) for site in suspect.sites]
-        return NOTABLE if all(mark and mark.gross for mark in marks) else DOMINANT
 
     def _shortlist(self) -> list[Suspect]:
         """Gradients miss errors too large to be linear, so symptoms and the largest errors get places too."""

@@ -33,8 +33,10 @@ class Symptom:
 
     @property
     def gross(self) -> bool:
-        """No calibrator would choose this scale. Entropy and percentile calibration clip a little on purpose."""
-        return self.kind != "clipped" or (self.refit or math.inf) >= 8 * HEADROOM
+        """No sound calibration gives this scale. Some clip a little on purpose, and any may meet ranges far apart."""
+        if self.kind == "clipped":
+            return (self.refit or math.inf) >= OVERSIZE * HEADROOM
+        return self.kind != "shared"
 
 
 def symptoms(bench: Bench, readings: dict[Site, Reading]) -> dict[Site, Symptom]:

@@ -5,7 +5,7 @@ worse than a sound quantisation, or if a scale that does not fit its values is s
 """
 
 from parity.diagnose.blame.bench import Bench
-from parity.diagnose.blame.search import MATERIAL
+from parity.diagnose.blame.search import MATERIAL, convicts
 from parity.diagnose.blame.survey import survey
 from parity.diagnose.blame.symptoms import symptoms
 from parity.diagnose.chance import far_worse
@@ -26,9 +26,10 @@ def screen(bench: Bench) -> str | None:
     if unexplained and clean.distortion >= HALF * target.distortion:
         return "it differs even with its quantisers undone"
     harm = target.distortion - clean.distortion
-    if gross := [site for site, symptom in found.items() if symptom.gross]:
-        (alone,) = bench.evaluate([dict.fromkeys(gross, "both")])
-        if alone.loss - clean.loss >= 2 * MATERIAL and alone.distortion - clean.distortion >= HALF * harm:
+    gross = [site for site, symptom in found.items() if symptom.gross]
+    shared = [site for site, symptom in found.items() if symptom.kind == "shared"]
+    for sites in filter(None, (gross, shared)):
+        if convicts(bench.evaluate([dict.fromkeys(sites, "both")])[0], target, clean, gross=sites is gross):
             return "a scale does not fit its values"
     if clipped := [site for site, symptom in found.items() if symptom.kind == "clipped"]:
         (alone,) = bench.evaluate([dict.fromkeys(clipped, "clipping")])

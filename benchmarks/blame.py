@@ -1,0 +1,150 @@
+"""Blame's speed and its hit rate on YOLOv8n: `python benchmarks/blame.py speed|planted`, with PARITY_TEST_DATA set.
+
+speed    Blame on ONNX Runtime's default INT8, and the ranking against a sweep that replays the whole graph once for
+         each site. The sweep is timed on a random sample of the sites unless --whole-sweep is given.
+planted  One scale of a healthy INT8 model, picked at random among those of activations and weights, is made 16 times
+         too small or too large. It does harm if, in ONNX Runtime on 24 images, the loss rises by 0.05 or more; blame
+         has no part in that. Each harmful model then goes through `parity.api.run`.
+"""
+
+import argparse
+import logging
+import os
+import random
+import tempfile
+import time
+from collections import Counter
+from pathlib import Path
+
+import numpy as np
+import onnx
+import torch
+from onnx import numpy_helper
+from onnxruntime.quantization import CalibrationDataReader, quantize_static
+
+from parity import api
+from parity.core.results import Agreement
+from parity.diagnose.blame import Bench, blame, survey
+from parity.graph.model import Graph
+from parity.graph.quantisers import quantisers
+from parity.graph.session import Session
+from parity.run.job import Job
+from parity.run.reference import Reference
+
+HARM, HARM_IMAGES = 0.05, 24
+
+
+def ort_int8(reference: Reference, folder: Path, **options: object) -> Graph:
+    feeds = iter(reference.calibration_feeds())
+
+    class Reader(CalibrationDataReader):
+        def get_next(self) -> object:
+            return next(feeds, None)
+
+    logging.disable(logging.WARNING)
+    onnx.save(reference.graph.model, folder / "float.onnx")
+    quantize_static(folder / "float.onnx", folder / "int8.onnx", Reader(), **options)
+    return Graph.load(folder / "int8.onnx")
+
+
+def speed(reference: Reference, arguments: argparse.Namespace, folder: Path) -> None:
+    target = ort_int8(reference, folder)
+    cases = [(sample, reference.trace(sample)) for sample in reference.samples[: arguments.images]]
+    for label in ("first call", "second call")[: 1 if arguments.device == "cpu" else 2]:
+        start = time.perf_counter()
+        first = blame(reference.graph, target, reference.pipeline, cases, arguments.device).findings[0]
+        print(f"blame, {label}: {time.perf_counter() - start:.1f} s; first {first.layer} ({first.cause})")
+
+    bench = Bench(reference.graph, target, reference.pipeline, cases, arguments.device)
+    start = time.perf_counter()
+    readings = survey(bench)
+    ranking = time.perf_counter() - start
+    sites = bench.sites if arguments.whole_sweep else random.Random(0).sample(bench.sites, 16)
+    start = time.perf_counter()
+    measured = [bench.evaluate([{site: "both"}])[0].distortion for site in sites]
+    sweep = (time.perf_counter() - start) * len(bench.sites) / len(sites)
+    ranks = np.argsort(np.argsort([measured, [readings[site].impact for site in sites]]))
+    print(f"ranking {len(bench.sites)} sites: {ranking:.1f} s; sweep (from {len(sites)} sites): {sweep:.0f} s")
+    print(f"{sweep / ranking:.0f}x faster; rank correlation {np.corrcoef(ranks)[0, 1]:.2f}")
+
+
+def plant(graph: Graph, scale: str, factor: float) -> Graph:
+    model = graph.copy_model()
+    tensor = next(tensor for tensor in model.graph.initializer if tensor.name == scale)
+    tensor.CopyFrom(numpy_helper.from_array(np.asarray(numpy_helper.to_array(tensor) * np.float32(factor)), scale))
+    return Graph(model)
+
+
+def places(graph: Graph) -> dict[str, set[str]]:
+    """For each scale but the biases', the operators that make or read a tensor that it quantises."""
+    found: dict[str, set[str]] = {}
+    for quantiser in quantisers(graph):
+        if quantiser.element_type != onnx.TensorProto.INT32:
+            nodes = [node for output in quantiser.outputs for node in graph.consumers[output]]
+            nodes += [graph.producer[quantiser.source]] if quantiser.source in graph.producer else []
+            found.setdefault(quantiser.dequantise[0].input[1], set()).update(node.name for node in nodes)
+    return found
+
+
+def planted(reference: Reference, arguments: argparse.Namespace, folder: Path) -> None:
+    healthy = reference.converted("int8")
+    if arguments.healthy == "onnxruntime":
+        healthy = ort_int8(reference, folder, op_types_to_quantize=["Conv"], per_channel=True)
+    pipeline = reference.pipeline
+    cases = [(sample, reference.trace(sample)) for sample in reference.samples[:HARM_IMAGES]]
+
+    def loss(graph: Graph) -> float:
+        session, total = Session(graph.model), Agreement()
+        for sample, trace in cases:
+            outputs = session.run(reference.graph_feeds(trace["preprocess"]))
+            finished = pipeline.finish(sample, {"preprocess": trace["preprocess"], "engine": outputs})
+            total += pipeline.agreement(trace, finished)
+        return total.loss
+
+    sound, where, counts = loss(healthy), places(healthy), Counter[str]()
+    faults = [(scale, factor) for scale in where for factor in (16, 1 / 16)]
+    random.Random(arguments.seed).shuffle(faults)
+    for scale, factor in faults:
+        broken = plant(healthy, scale, factor)
+        if (real := loss(broken)) < sound + HARM:
+            counts["harmless"] += 1
+            continue
+        onnx.save(broken.model, folder / "broken.onnx")
+        options = reference.job.options | {"onnx": folder / "broken.onnx", "limit": arguments.images}
+        findings = api.run("yolov8", **options, backend="onnxruntime", out=folder / "report").findings
+        counts["caught by the verdict"] += bool(findings)
+        first = (
+            findings or blame(reference.graph, broken, pipeline, cases[: arguments.images], arguments.device).findings
+        )
+        hit = bool(first) and first[0].layer in where[scale]
+        counts.update({"harmful": 1, "first": hit})
+        named = f"{first[0].layer} ({first[0].cause})" if first else "nothing"
+        print(
+            f"{scale} x{factor:g}: loss {real:.2f}, {'fail' if findings else 'PASS'}, {named}{'' if hit else ' MISS'}"
+        )
+        if counts["harmful"] == arguments.trials:
+            break
+    print(f"healthy loss {sound:.2f};", ", ".join(f"{name} {count}" for name, count in counts.items()))
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("what", choices=["speed", "planted"])
+    parser.add_argument("--device", default="cpu")
+    parser.add_argument("--imgsz", type=int, default=640)
+    parser.add_argument("--images", type=int, default=8)
+    parser.add_argument("--whole-sweep", action="store_true")
+    parser.add_argument("--healthy", choices=["parity", "onnxruntime"], default="parity", help="whose quantiser")
+    parser.add_argument("--trials", type=int, default=40)
+    parser.add_argument("--seed", type=int, default=0)
+    arguments = parser.parse_args()
+    data = Path(os.environ["PARITY_TEST_DATA"])
+    images, weights = data / "coco128/images/train2017", data / "models/yolov8n.pt"
+    reference = Reference(Job.of("yolov8", weights=weights, images=images, imgsz=arguments.imgsz))
+    print(f"{arguments.images} images at {arguments.imgsz}, {arguments.device}, {torch.get_num_threads()} threads")
+    with tempfile.TemporaryDirectory() as folder:
+        {"speed": speed, "planted": planted}[arguments.what](reference, arguments, Path(folder))
+
+
+if __name__ == "__main__":
+    main()
