@@ -5,12 +5,12 @@ from collections.abc import Callable
 from pathlib import Path
 
 import msgspec
-from jinja2 import Environment, FileSystemLoader, StrictUndefined
 
 from parity.compare.diff_results import Diff
 from parity.core.paths import write_atomically
 from parity.io.out import OutFolder
 from parity.report.diff_terminal import FIGURES, figures, label
+from parity.report.html.render import render
 
 _BARS = 128
 
@@ -28,10 +28,7 @@ def publish_diff(compare: Callable[[], Diff], folder: Path) -> Diff:
 
 
 def diff_page(diff: Diff) -> str:
-    loader = FileSystemLoader(Path(__file__).with_name("templates"))
-    environment = Environment(loader=loader, autoescape=True, undefined=StrictUndefined, trim_blocks=True)
-    template = environment.get_template("diff.html")
-    return template.render(diff=diff, headings=FIGURES, figures=figures, label=label, bars=_bars)
+    return render("diff.html", diff=diff, headings=FIGURES, figures=figures, label=label, bars=_bars)
 
 
 def _bars(errors: list[float]) -> list[tuple[int, float, float]]:

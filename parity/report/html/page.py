@@ -1,0 +1,68 @@
+"""Putting the report together."""
+
+import base64
+import hashlib
+from collections.abc import Iterable
+
+import msgspec
+
+from parity.compare.detections import describe
+from parity.core.results import Finding, Results
+from parity.report.html import words
+from parity.report.html.payload import payload, place_of
+from parity.report.html.render import render, source
+
+_SCRIPTS = (
+    "elements",
+    "plot",
+    "layer_chart",
+    "layer_detail",
+    "layer_table",
+    "layers",
+    "photo",
+    "images",
+    "curve",
+    "main",
+)
+
+
+def report_page(results: Results) -> str:
+    script = source(*(f"scripts/{name}.js" for name in _SCRIPTS))
+    numbers = {target.name: number for number, target in enumerate(results.targets)}
+
+    def link(finding: Finding) -> str | None:
+        """To the finding's layer, or else its stage."""
+        if (number := numbers.get(finding.target)) is None:
+            return None
+        target = results.targets[number]
+        if (place := place_of(finding, target)) is not None:
+            return f"#t{number}-layer-{place}"
+        stages = [stage.name for stage in target.stages]
+        return f"#t{number}" + (f"-stage-{stages.index(finding.stage)}" if finding.stage in stages else "")
+
+    return render(
+        "report.html",
+        results=results,
+        verdict=words.verdict(results),
+        leading=words.leading_target(results),
+        link=link,
+        words=words,
+        describe=describe,
+        axis=Axis,
+        uri=lambda jpeg: "data:image/jpeg;base64," + base64.b64encode(jpeg).decode(),
+        script=script,
+        script_hash=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
+        # With no `<` in it, no name can end the element that holds it.
+        data=msgspec.json.encode(payload(results)).decode().replace("<", "\\u003c"),
+    )
+
+
+class Axis:
+    """Places values along the width of a table's bars, which always includes zero."""
+
+    def __init__(self, values: Iterable[float | None]) -> None:
+        known = [0.0, *(value for value in values if value is not None)]
+        self._low, self._span = min(known), max(known) - min(known) or 1
+
+    def __call__(self, value: float) -> str:
+        return f"{2 + 96 * (value - self._low) / self._span:.2f}%"

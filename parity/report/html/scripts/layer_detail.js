@@ -1,0 +1,72 @@
+// One layer, close up.
+
+const layerTag = (layer) =>
+  (layer.culprit || layer.wrong) && html("span", { class: "tag" }, layer.culprit ? "culprit" : "wrong") || null;
+
+/** `link` makes a link to a layer. */
+function layerDetail(layer, layers, link) {
+  const detail = layer.detail;
+  const figures = [
+    layer.accumulated != null && `accumulated error ${percent(layer.accumulated)}`,
+    layer.isolated != null && `isolated ${percent(layer.isolated)}${layer.limit ? ` (limit ${percent(layer.limit)})` : ""}`,
+    layer.impact != null && `impact ${percent(layer.impact)}`,
+    layer.nonfinite && `${count(layer.nonfinite)} values NaN or infinite`,
+  ];
+  const about = [layer.op, layer.module, layer.precision && `ran in ${layer.precision.toUpperCase()}`, ...figures];
+  const links = (some) => some.length > 0 && some.slice(0, 12).map(link).concat(some.length > 12 ? `and ${some.length - 12} more` : []);
+  const facts = [
+    ["Fed by", links(layers.filter((other) => layer.inputs.includes(other.at)))],
+    ["Feeds", links(layers.filter((other) => other.inputs.includes(layer.at)))],
+    ["Fused into", layer.fused],
+    ["Shown on", detail && `${detail.image}, shape ${detail.shape.join(" × ") || "scalar"}`],
+    ["Dump", layer.dump && html("code", {}, layer.dump)],
+  ];
+  return [
+    html("h3", {}, html("code", {}, layer.name), layerTag(layer)),
+    html("p", { class: "note" }, about.filter(Boolean).join(" · ")),
+    detail && html("div", { class: "panels" }, histograms(detail), channelErrors(detail), heatMap(detail), worstElements(detail)),
+    html("dl", {}, facts.filter(([, value]) => value).map(([name, value]) => [html("dt", {}, name), html("dd", {}, value)])),
+    !layer.dump && html("p", { class: "note" }, "Its values were not saved. Set dump_layers = true in the case file to dump every layer."),
+  ];
+}
+
+function histograms({ span: [low, high], reference_counts: wanted, actual_counts: got, clip, step }) {
+  // A range far wider than the values would squeeze them into a sliver; then only the caption gives it.
+  const near = (clip ?? []).filter((end) => end > low - 3 * (high - low) && end < high + 3 * (high - low));
+  const x = linear(Math.min(low, ...near), Math.max(high, ...near));
+  const y = logarithmic([0.5, ...wanted, ...got], (value) => (value < 1 ? "" : value < 1e6 ? count(value) : `${value / 1e6}M`));
+  const edge = (bin) => low + ((high - low) * bin) / wanted.length;
+  const spans = (frame, counts) => counts.map((n, bin) => [frame.x(edge(bin)), frame.x(edge(bin + 1)), frame.y(n)]);
+  const range = clip && key("limit", `range ${number(clip[0])} to ${number(clip[1])}${step ? `, step ${number(step)}` : ""}`);
+  return figure("Values", [key("area", "reference"), key("line", "target"), range],
+    plot({ title: "Histograms of both sides", height: 150, x, y }, (frame) => [
+      columns(frame, "area", spans(frame, wanted)),
+      columns(frame, "line", spans(frame, got)),
+      near.map((end) => upright(frame, frame.x(end), "limit")),
+    ]));
+}
+
+function channelErrors({ channels, shape }) {
+  if (channels.length < 2) return null;
+  const shares = channels.map(([, error, signal]) => (error > 0 ? Math.min(1, error / signal) : 0));
+  const [channel, error] = channels.reduce((worst, other) => (other[1] > worst[1] ? other : worst));
+  const x = linear(-1, shape[1], (index) => (Number.isInteger(index) ? String(index) : ""));
+  const size = { title: "Error by channel", height: 150, x, y: linear(0, largest(shares), percent) };
+  const caption = `as a share of its signal${error ? `; largest in size at ${channel}` : ""}`;
+  return figure("Error by channel", caption, plot(size, (frame) => stems(
+    frame, channels.map(([index], i) => [frame.x(index), frame.y(shares[i])]),
+    Math.min(16, Math.max(1, (0.7 * (frame.right - frame.left)) / channels.length)))));
+}
+
+function heatMap({ heat, shape }) {
+  if (!heat) return null;
+  const [rows, cells] = shape.slice(-2);
+  const caption = [`${rows} × ${cells}, largest error 0 `, html("i", { class: "ramp" }), ` ${number(heat.peak)}`];
+  const style = `aspect-ratio: ${Math.min(3, Math.max(0.5, cells / rows))}`;
+  return figure("Error by place", caption, html("img", { class: "heat", src: picture(heat.picture), alt: "Heat map of the error", style }));
+}
+
+function worstElements({ worst }) {
+  const rows = worst.map(({ index, reference, actual }) => [`[${index.join(", ")}]`, number(reference, 7), number(actual, 7)]);
+  return rows.length > 0 && figure("Worst elements", "", table([["Index"], ["Reference", "figure"], ["Target", "figure"]], rows));
+}

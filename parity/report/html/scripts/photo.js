@@ -1,0 +1,79 @@
+// One photo, with the reference's results on the left of a slider and the target's on its right.
+
+const MOST_LABELS = 12;
+const className = (label) => data.classNames[label] ?? `class ${label}`;
+
+function photoView(photo, name) {
+  const [height, width] = photo.size;
+  const compared = photo.detections || photo.maps;
+  const frame = html("div", { class: compared ? "frame split" : "frame", style: `aspect-ratio: ${width} / ${height}` },
+    html("img", { src: picture(data.pictures[photo.picture]), alt: name }),
+    compared && ["reference", "actual"].map((side) => html("div", { class: `side ${side}` },
+      photo.maps && html("img", { src: picture(photo.maps[side]), alt: "" }),
+      photo.maps && side === "actual" && html("img", { src: picture(photo.maps.changed), alt: "" }),
+      photo.detections && boxes(photo, side))));
+  const view = html("div", { class: "photo", style: `max-width: max(16rem, ${(30 * width) / height}rem)` }, frame);
+  if (!compared) return view;
+
+  const slider = html("input", { type: "range", min: 0, max: 100, value: 50, "aria-label": "Share of the photo that shows the reference" });
+  const split = () => frame.style.setProperty("--split", `${slider.value}%`);
+  const drag = (event) => {
+    if (!event.buttons) return;
+    const { left, width: shown } = frame.getBoundingClientRect();
+    slider.value = (100 * (event.clientX - left)) / shown;
+    split();
+  };
+  slider.addEventListener("input", split);
+  for (const kind of ["pointerdown", "pointermove"]) frame.addEventListener(kind, drag);
+  split();
+  view.append(html("div", { class: "slider" }, "Reference", slider, "Target"));
+  return view;
+}
+
+/** The target's side shows, dashed, where a lost or moved box should have been. */
+function boxes({ detections, size: [height, width] }, side) {
+  const shape = ({ corners: [x1, y1, x2, y2], outline }, kind) => svg("g", { class: kind },
+    outline && svg("path", { d: outline.map((points) => `M${points.join(" ")}Z`).join("") }),
+    svg("rect", { x: Math.min(x1, x2), y: Math.min(y1, y2), width: Math.abs(x2 - x1), height: Math.abs(y2 - y1) }));
+  const ghosted = (found) => side === "actual" && ["lost", "moved"].includes(found.change);
+  const marks = [...detections].reverse().map((found) => [
+    ghosted(found) && shape(found.reference, `${found.change} ghost`),
+    found[side] && shape(found[side], found.change),
+  ]);
+
+  const taken = [];
+  const labels = detections.filter((found) => found[side] || ghosted(found)).slice(0, MOST_LABELS).map((found) => {
+    const box = found[side] ?? found.reference;
+    const [x, y] = [box.corners[0] / width, box.corners[1] / height].map((part) => Math.min(0.95, Math.max(0, part)));
+    // In a crowd, labels would hide each other and the boxes; the table has them all.
+    if (taken.some(([left, top]) => Math.abs(left - x) < 0.17 && Math.abs(top - y) < 0.05)) return null;
+    taken.push([x, y]);
+    const change = side === "actual" && found.change !== "kept" ? `${found.change} ` : "";
+    const text = `${change}${className(box.label)}${found[side] ? ` ${box.score.toFixed(2)}` : ""}`;
+    const place = x > 0.8 ? `right: ${Math.max(0, 100 - (100 * box.corners[2]) / width)}%` : `left: ${100 * x}%`;
+    return html("span", { class: found.change, style: `${place}; top: max(0px, ${100 * y}% - 14px)` }, text);
+  });
+  return [
+    svg("svg", { viewBox: `0 0 ${width} ${height}`, preserveAspectRatio: "none", "aria-hidden": true }, marks),
+    html("div", { class: "labels", "aria-hidden": true }, labels),
+  ];
+}
+
+/** The same results as a table, which is also the key to the colours. */
+function photoTable({ detections, classes, maps }) {
+  const figures = [["Reference", "figure"], ["Target", "figure"]];
+  if (classes) {
+    const swatch = (label) => maps && html("i", { class: "swatch", style: `--mark: ${maps.colours[label]}` });
+    const share = (value) => `${(100 * value).toFixed(1)}%`;
+    return table([[maps ? "Share of pixels" : "Class"], ...figures], classes.map(({ label, reference, actual }) =>
+      [[swatch(label), className(label)], share(reference), share(actual)]));
+  }
+  if (!detections) return null;
+  const masked = detections.some((found) => found.mask_iou != null);
+  return table([["Change"], ["Class"], ...figures, ...(masked ? [["Mask IoU", "figure"]] : [])], detections.map((found) => [
+    html("span", { class: "change" }, html("i", { class: `swatch ${found.change}` }), found.change),
+    [...new Set([found.reference, found.actual].filter(Boolean).map((box) => className(box.label)))].join(" → "),
+    ...[found.reference, found.actual].map((box) => box?.score.toFixed(2) ?? "–"),
+    ...(masked ? [found.mask_iou?.toFixed(2) ?? "–"] : []),
+  ]));
+}

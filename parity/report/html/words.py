@@ -1,0 +1,104 @@
+"""The report's opening sentences, and its figures as text."""
+
+from dataclasses import dataclass
+
+from parity.compare.detections import describe
+from parity.core.results import Results, Target
+
+
+@dataclass(frozen=True)
+class Opening:
+    title: str
+    text: str
+
+
+def verdict(results: Results) -> Opening:
+    """Whether to ship, claiming no more than was checked."""
+    if results.verdict == "error":
+        return Opening("No verdict", sentence(results.reason or "nothing was compared"))
+    if results.repair:
+        return Opening("Repaired" if results.repair.met else "Not repaired", results.repair.summary)
+    if results.study:
+        return Opening("Calibrators compared", results.study.advice)
+    return _failure(results) if results.verdict == "fail" else _pass(results)
+
+
+def leading_target(results: Results) -> Target | None:
+    """The target that the page opens on: the first finding's, or else the furthest from the reference."""
+    blamed = results.findings[0].target if results.findings else None
+    return max(
+        (target for target in results.targets if has_evidence(target)),
+        key=lambda t: (t.name == blamed, t.status == "fail", t.agreement.loss if t.agreement else 0),
+        default=None,
+    )
+
+
+def has_evidence(target: Target) -> bool:
+    """False for a target that never ran, whose reason is all there is to show."""
+    checked = any(stage.status in ("pass", "fail") for stage in target.stages)
+    return bool(checked or target.layers or target.images or target.accuracy)
+
+
+def _pass(results: Results) -> Opening:
+    passed = [target for target in results.targets if target.status == "pass"]
+    title = "Fit to ship"
+    text = f"{_names(passed)} {'matches' if len(passed) == 1 else 'match'} the reference."
+    if (leading := leading_target(results)) and leading.accuracy:
+        text += " " + (f"At worst, {_harm(leading)}." if len(passed) > 1 else _harm(leading) + ".")
+    if not any(target.agreement or target.accuracy for target in passed):
+        title, text = "The layers match", f"{text} Only tensors were compared, not the final results."
+    if emulated := [target for target in passed if target.emulated]:
+        title = "Passes in emulation" if emulated == passed else title
+        text += f" {_names(emulated)} ran only in emulation."
+    if skipped := [target for target in results.targets if target.status == "skip"]:
+        text += f" Not checked: {_names(skipped)}."
+    return Opening(title, text)
+
+
+def _failure(results: Results) -> Opening:
+    failed = [target for target in results.targets if target.status == "fail"]
+    passed = [target for target in results.targets if target.status == "pass"]
+    title, parts = f"Do not ship {_names(failed)}" if passed and failed else "Do not ship", []
+    if (leading := leading_target(results)) and (harm := _harm(leading)):
+        parts.append(f"With {leading.name}, {harm}.")
+    stages = {stage.name for stage in leading.stages if stage.status == "fail"} if leading else set()
+    own = [finding for finding in results.findings if leading and finding.target == leading.name]
+    if places := list(dict.fromkeys(f.stage for f in own if f.stage in stages and f.stage in results.stages)):
+        layer = f", at {own[0].layer}" if own[0].layer and len(places) == 1 else ""
+        parts.append(f"{'The faults are' if places[1:] else 'The fault is'} in {_listed(places)}{layer}.")
+    if passed:
+        parts.append(f"{_names(passed)} {'passes' if len(passed) == 1 else 'pass'}.")
+    return Opening(title, " ".join(parts) or sentence(results.reason))
+
+
+def _harm(target: Target) -> str:
+    if accuracy := target.accuracy:
+        return (
+            f"{accuracy.metric} goes from {accuracy.reference_map:.3f} to {accuracy.map:.3f}, "
+            f"where a drop of {accuracy.limit:g} is allowed"
+        )
+    if target.agreement and target.agreement.loss >= 0.0005:
+        return f"the results differ by {target.agreement.loss:.1%} ({describe(target.agreement.counts)})"
+    return ""
+
+
+def _names(targets: list[Target]) -> str:
+    return f"{len(targets)} targets" if len(targets) > 2 else _listed([target.name for target in targets])
+
+
+def _listed(names: list[str]) -> str:
+    return " and ".join(filter(None, [", ".join(names[:-1]), *names[-1:]]))
+
+
+def sentence(text: str) -> str:
+    """With a full stop, and a capital unless it starts with what may be a name."""
+    text = text[0].upper() + text[1:] if text.partition(" ")[0].isalpha() and text[:2].islower() else text
+    return text if text.endswith((".", "?", "!")) or not text else f"{text}."
+
+
+def share(value: float) -> str:
+    """A relative error, as the scripts write it too."""
+    percent = 100 * value
+    if percent >= 100:
+        return f"{percent:,.0f}%"
+    return f"{percent:.3g}%" if percent >= 0.01 or not percent else f"{percent:.1e}%".replace("e-0", "e-")
