@@ -21,14 +21,14 @@ def taps(source: int, resized: int, sampling: str, antialias: bool) -> tuple[Arr
     reach = int(np.ceil(_RADIUS[sampling] * stretch))
     index = np.floor(centre) + np.arange(1 - reach, reach + 1)
     distance = np.abs(index - centre) / stretch
-    weights = _cubic(distance, -0.5 if antialias else -0.75) if sampling == "cubic" else np.maximum(1 - distance, 0)
+    weights = cubic(distance, -0.5 if antialias else -0.75) if sampling == "cubic" else np.maximum(1 - distance, 0)
     if antialias:  # Pillow leaves out what lies past the edge, where OpenCV repeats the edge pixel.
         weights = weights * ((index >= 0) & (index < source))
     weights = weights / weights.sum(1, keepdims=True)
     return np.clip(index, 0, source - 1).astype(np.int32), weights.astype(np.float32)
 
 
-def _cubic(x: Array, a: float) -> Array:
+def cubic(x: Array, a: float) -> Array:
     """Keys' kernel."""
     near = ((a + 2) * x - (a + 3)) * x * x + 1
     far = a * (((x - 5) * x + 8) * x - 4)
