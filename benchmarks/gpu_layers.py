@@ -24,6 +24,9 @@ from parity.run.reference import Reference
 
 DATA = Path(os.environ["PARITY_TEST_DATA"])
 WEIGHTS, PHOTOS = DATA / "models" / "yolov8n.pt", DATA / "coco128" / "images" / "train2017"
+RTX_CONFIG = """from polygraphy.backend.tensorrt_rtx import CreateConfigRTX
+load_config = CreateConfigRTX(use_gpu=True)
+"""
 
 
 def timed(command: list[object], **environment: str) -> tuple[float, subprocess.CompletedProcess[str]]:
@@ -79,7 +82,10 @@ def polygraphy(scratch: Path, count: int) -> None:
     )
     start = "import sys; from polygraphy.tools import main; sys.exit(main())"
     command = [sys.executable, "-c", start, "run", scratch / "all.onnx", "--trt", "--onnxrt"]
-    command += ["--load-inputs", scratch / "in.json", *(["--use-gpu"] if library.is_rtx() else [])]
+    command += ["--load-inputs", scratch / "in.json"]
+    if library.is_rtx():  # `polygraphy run` has no option that builds for the GPU at hand.
+        (scratch / "config.py").write_text(RTX_CONFIG)
+        command += ["--trt-config-script", scratch / "config.py"]
     folders = f"{Path(load_nvidia_dynamic_lib('cudart').abs_path).parent}:{os.environ.get('LD_LIBRARY_PATH', '')}"
     seconds, done = timed(command, POLYGRAPHY_USE_TENSORRT_RTX=str(int(library.is_rtx())), LD_LIBRARY_PATH=folders)
     if "Accuracy Summary" not in done.stdout + done.stderr:

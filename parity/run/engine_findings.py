@@ -10,7 +10,7 @@ from parity.run.dumper import dump_layers
 from parity.run.engine_check import EngineCheck
 from parity.run.evidence_layers import worst_others
 from parity.run.layer_findings import layer_findings
-from parity.run.layers import LayerTable, compare_layers
+from parity.run.layers import LayerTable, compare_layers, inspected_layers
 from parity.run.limits import export_problem
 from parity.run.reference import Reference
 from parity.run.shapes import ShapeCheck
@@ -54,6 +54,8 @@ def examine_engine(
         findings = ShapeCheck(reference, engine, result).add_to(target, findings)
     if table:
         record_layers(reference, table, findings, target, out)
+    elif engine.graph is None:
+        target.layers = inspected_layers(reference, engine)
     return result, findings
 
 

@@ -46,9 +46,9 @@ def _finding(target: str, table: LayerTable, layer: Layer, compared: set[str]) -
     rewritten = next((pair for pair in span if pair.difference and pair.difference.text), None)
     stranger = next((pair for pair in span if pair.reference is None), None)
     culprit = rewritten or stranger or span[-1]
-    cause, error = "unknown", f"off by {finite_error(stats):.2%} given right inputs"
+    cause, error = "unknown", f"off by {_share(finite_error(stats))} given right inputs"
     if not layer.isolated:
-        error = f"off by {finite_error(stats):.2%}"
+        error = f"off by {_share(finite_error(stats))}"
     elif layer.limit and layer.limit < finite_error(stats):
         error += f", where {table.precision} explains {layer.limit:.2%}"
     if stats.actual_nonfinite:
@@ -92,3 +92,7 @@ def _span(table: LayerTable, last: Pair, compared: set[str]) -> list[Pair]:
             inside.add(tensor)
             waiting += table.pairs[tensor].sources
     return [pair for tensor, pair in table.pairs.items() if tensor in inside]
+
+
+def _share(error: float) -> str:
+    return f"{error:.2%}" if error < 10 else f"{error:.2g} times the signal"

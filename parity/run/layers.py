@@ -82,6 +82,17 @@ def compare_layers(reference: Reference, engine: Engine, isolate: bool = True) -
     return LayerTable(reader, layers, pairs, coverage, outputs.totals(), judge.precision)
 
 
+def inspected_layers(reference: Reference, engine: Engine) -> list[Layer]:
+    """What a finished engine tells of its layers. Their tensors cannot be read, so nothing is measured."""
+    layers = []
+    for name, ran in engine.layer_info().items():
+        layer = Layer(name=name, precision=ran.precision, fused=ran.fused)
+        if node := reference.graph.by_name.get(name):
+            layer.op, layer.module = node.op_type, reference.module_pairs.owners.get(node.output[0]) or None
+        layers.append(layer)
+    return layers
+
+
 def _probing_moved(reference: Reference, engine: Engine, feeds: Tensors, wanted: Tensors, probed: Tensors) -> bool:
     """Whether the probed and the untouched model differ by more than two draws of the same noise would."""
     untouched = bind_outputs(reference, engine.run(bind_inputs(reference, engine.inputs, feeds)))

@@ -107,6 +107,23 @@ def test_fused_layers_map_to_nodes_and_to_the_tensor_that_leaves_them():
     assert stored == {"b"}
 
 
+def test_metadata_names_survive_brackets_and_suffixes():
+    entry = {"Name": "n", "Metadata": "[ONNX Layer: a[0]/Conv]__gemm_from_conv1x1\x1f[ONNX Layer: b[1]]"}
+    assert layers.read_layers(json.dumps({"Layers": [entry]}))[0].nodes == ("a[0]/Conv", "b[1]")
+
+
+@pytest.mark.parametrize(("later", "paired"), [(1, {"y"}), (3, {"b", "y"})])
+def test_a_rescaled_internal_tensor_is_not_paired_but_a_faulty_one_is(later, paired):
+    from parity.backends.tensorrt.probes import pair_heard
+    from parity.graph.replay import Replay
+
+    written = {}
+    Replay(network()).run(FEEDS, written.__setitem__)
+    heard = {"inner": written["b"] * 3, "y": written["y"] * later, "either": written["a"]}
+    stored = {"inner": ["b"], "y": ["y"], "either": ["a", "c"]}
+    assert pair_heard(network(), stored, heard, written).keys() == paired
+
+
 def test_an_engine_without_detail_has_layers_of_unknown_precision():
     found = layers.read_layers('{"Layers": ["first + act", "second"]}')
     assert len(found) == 2 and layers.by_node(found) == {} and layers.narrowest(found) is None

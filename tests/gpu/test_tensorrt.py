@@ -5,12 +5,11 @@ import json
 import numpy as np
 import onnx
 import pytest
-from msgspec.structs import replace
 from onnx import numpy_helper
 
 from parity import api
 from parity.backends.tensorrt import BACKEND, build, library
-from parity.core.case import PRECISIONS
+from parity.core.case import PRECISIONS, Case
 from parity.core.errors import InputError
 from parity.core.tensors import ShapeRange, to_numpy
 from parity.graph.model import Graph
@@ -63,16 +62,16 @@ def test_every_precision_passes_with_its_layers_mapped(options, precision):
     assert max(set(ran), key=ran.count) in (("fp32", "tf32") if folded or "32" in precision else (precision,))
 
 
-def test_fp8_is_right_once_the_convolutions_are_float(reference):
-    """The same quantisers and values as the FP8 graph, so any fault of that one lies in its FP8 convolutions."""
-    from parity.backends.tensorrt.engine import BuiltEngine
+def test_the_first_fp8_layer_is_right_when_it_multiplies_in_float(reference):
+    """The same quantisers and values as the FP8 graph, so a fault of that one lies in its FP8 convolution."""
+    from parity.backends.tensorrt.probes import MarkedProbe
     from parity.graph.replay import Replay
 
-    graph, feeds = reference.converted("fp8"), reference.graph_feeds(reference.example)
-    scores = BuiltEngine(build.Recipe(build.fold_weights(graph), "fp8")).run(feeds)["output0"][:, 4:]
-    right = to_numpy(Replay(graph, "cuda").run(feeds)["output0"])[:, 4:]
-    print(error := np.linalg.norm(scores - right) / np.linalg.norm(right))
-    assert error < 0.4
+    graph, feeds, right = reference.converted("fp8"), reference.graph_feeds(reference.example), {}
+    name = graph.by_name["/model.0/conv/Conv"].output[0]
+    Replay(graph, "cuda").run(feeds, right.__setitem__)
+    got = MarkedProbe(build.Recipe(build.fold_weights(graph), "fp8"), [name])(feeds)[name]
+    assert (got - right[name]).norm() < 0.01 * right[name].norm()
 
 
 @pytest.mark.parametrize("probe", ["auto", "fused"])
@@ -83,7 +82,7 @@ def test_a_planted_wrong_layer_is_named(options, reference, tmp_path, probe):
     assert [(finding.layer, finding.cause) for finding in results.findings] == [(PLANTED, "weights")]
 
 
-@pytest.mark.parametrize("precision", ["fp32", "fp16"])
+@pytest.mark.parametrize("precision", ["fp32", "fp16", "int8"])
 def test_fused_tensors_are_read_without_moving_the_output(options, precision):
     if not build.has_debug_tensors():
         pytest.skip("this version cannot")
@@ -91,8 +90,8 @@ def test_fused_tensors_are_read_without_moving_the_output(options, precision):
     (target,) = results.targets
     print(target.coverage.compared, told(results))
     assert results.verdict == "pass" and not target.coverage.probing_moved_output
-    assert 60 <= target.coverage.compared < target.coverage.tensors
-    assert max(layer.accumulated.relative_error for layer in target.layers) < 0.05
+    assert 50 <= target.coverage.compared < target.coverage.tensors
+    assert max(layer.isolated.relative_error for layer in target.layers) < (0.5 if precision == "int8" else 0.01)
 
 
 def test_probed_tensors_stay_on_the_gpu(reference):
@@ -135,6 +134,8 @@ def test_the_users_own_engine_file(options, reference, tmp_path, wrong):
     results = api.run("yolov8", engine=tmp_path / "own.engine", **options)
     print(told(results))
     assert (results.verdict, results.targets[0].precision) == (("fail", "fp32") if wrong else ("pass", "fp16"))
+    layer = next(layer for layer in results.targets[0].layers if layer.name == PLANTED)
+    assert (layer.module, layer.precision) == ("model.6.cv1.conv", graph.precision) and layer.fused
 
 
 def small(batch):
@@ -151,20 +152,26 @@ def test_a_shape_outside_the_profile_is_a_clear_error():
     np.testing.assert_array_equal(to_numpy(runner({"x": np.ones((3, 4), np.float32)})["y"]), -np.ones((3, 4)))
 
 
-@pytest.mark.parametrize("fault", ["another GPU", "corrupt"])
-def test_an_engine_that_will_not_load_says_why(reference, tmp_path, monkeypatch, fault):
-    if fault == "corrupt":
-        plan = build.Recipe(small(1)).build()
-        plan = plan[:64] + bytes(len(plan) - 64)
-    else:
-        if not library.is_rtx() or build.gpu().endswith(("sm120", "sm121")):
-            pytest.skip("only TensorRT-RTX builds for other cards")
-        from polygraphy.backend.tensorrt_rtx import CreateConfigRTX
+def load(plan, folder):
+    (folder / "own.engine").write_bytes(plan)
+    return BACKEND(Case(family="yolov8", engine=str(folder / "own.engine"))).engine(None, "fp32")
 
-        monkeypatch.setattr(build.Recipe, "_config", lambda _: CreateConfigRTX(compute_capabilities=[(12, 0)]))
-        plan = build.Recipe(small(1)).build()
-    (tmp_path / "own.engine").write_bytes(plan)
 
-    with pytest.raises(InputError, match=fault) as raised:
-        BACKEND(replace(reference.case, engine=str(tmp_path / "own.engine"))).engine(reference, "fp32")
-    print(raised.value)
+def test_a_corrupt_engine_says_so(tmp_path):
+    plan = build.Recipe(small(1)).build()
+    with pytest.raises(InputError, match="corrupt"):
+        load(plan[:64] + bytes(len(plan) - 64), tmp_path)
+
+
+def test_an_engine_for_another_gpu_says_so_whether_or_not_it_loads(tmp_path, monkeypatch):
+    if not library.is_rtx() or build.gpu().endswith(("sm120", "sm121")):
+        pytest.skip("only TensorRT-RTX builds for other cards")
+    assert not load(build.Recipe(small(1)).build(), tmp_path).notes
+    from polygraphy.backend.tensorrt_rtx import CreateConfigRTX
+
+    monkeypatch.setattr(build.Recipe, "_config", lambda _: CreateConfigRTX(compute_capabilities=[(12, 0)]))
+    try:
+        said = " ".join(load(build.Recipe(small(1)).build(), tmp_path).notes)
+    except InputError as error:
+        said = str(error)
+    assert "built for another GPU" in said

@@ -9,7 +9,7 @@ from parity.backends.base import Engine, LayerInfo, Probe
 from parity.backends.tensorrt import build, layers, library
 from parity.backends.tensorrt.files import EngineFile
 from parity.backends.tensorrt.probes import FusedProbe, MarkedProbe
-from parity.backends.tensorrt.runner import LoadError, Runner
+from parity.backends.tensorrt.runner import LoadError, Runner, targets_other_gpus
 from parity.core.case import QUANTISED, Case, Precision
 from parity.core.errors import UnsupportedError
 from parity.core.tensors import Tensors, to_numpy
@@ -106,15 +106,18 @@ class FileEngine(_LoadedEngine):
 
     def __init__(self, file: EngineFile, case: Case) -> None:
         library.load_plugins(case.tensorrt.plugins)
+        foreign = targets_other_gpus(file.plan)
         try:
             self.runner = Runner(file.plan, trust=case.trust)
         except LoadError as error:
-            raise file.refusal(library.product(), build.gpu(), error.reason) from error
+            raise file.refusal(library.product(), build.gpu(), error.reason, foreign) from error
         self.inputs = self.runner.inputs
         found = layers.narrowest(self.runner.layers)
         self.precision = case.precision[0] if case.precision else found or self._declared(file)
+        if foreign or self.runner.for_another_gpu:
+            self.notes += (f"{file.path.name} was built for another GPU than this {build.gpu()}, and may differ there",)
         if found is None:
-            self.notes = (
+            self.notes += (
                 f"{file.path.name} does not say what precision its layers run at, so it is judged as "
                 f"{self.precision.upper()}; give --precision, or build it with detailed profiling verbosity",
             )

@@ -39,8 +39,8 @@ class EngineFile:
             raise InputError(f"{path}: the engine is corrupt: it holds {len(plan):,} of its {size:,} bytes")
         return cls(path, plan, metadata, f"{_PRODUCTS[tag]} {'.'.join(map(str, version))}")
 
-    def refusal(self, installed: str, gpu: str | None, reason: str) -> InputError:
-        """The error for a file that TensorRT would not load, for the `reason` that it logged."""
+    def refusal(self, installed: str, gpu: str | None, reason: str, foreign: bool = False) -> InputError:
+        """The error for a file that TensorRT would not load, for the `reason` that it logged or a `foreign` header."""
         words = reason.lower()
         if "host" in words and "code" in words:
             cause = "it contains host code, which runs only with --trust"
@@ -48,7 +48,9 @@ class EngineFile:
             cause = (
                 f"it was built by {self.built_by} and this is {installed}; rebuild it, or check it with that version"
             )
-        elif any(word in words for word in ("compute capabilit", "incompatible device", "expecting compute")):
+        elif foreign or any(
+            word in words for word in ("compute capabilit", "incompatible device", "expecting compute")
+        ):
             cause = f"it was built for another GPU than this {gpu}; rebuild it here, or check it on that GPU"
         elif "plugin" in words:
             cause = "it needs a plugin; list its library under [tensorrt] plugins in the case"

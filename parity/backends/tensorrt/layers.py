@@ -62,7 +62,8 @@ def narrowest(layers: Sequence[FusedLayer]) -> Precision | None:
 def by_node(layers: Sequence[FusedLayer]) -> dict[str, LayerInfo]:
     """A node in several layers belongs to the one with its main kernel; the others lay out its data or add its bias."""
     ordered = sorted(layers, key=lambda layer: (layer.kind not in _HELPERS, len(layer.nodes)))
-    return {node: LayerInfo(layer.precision, layer.name) for layer in ordered for node in layer.nodes}
+    home = {node: LayerInfo(layer.precision, layer.name) for layer in ordered for node in layer.nodes}
+    return {node: home[node] for layer in layers for node in layer.nodes}
 
 
 def stored_tensors(layers: Sequence[FusedLayer], graph: Graph) -> dict[str, list[str]]:

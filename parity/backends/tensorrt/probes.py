@@ -1,4 +1,4 @@
-"""Reading an engine's inner tensors. They stay on the GPU."""
+"""Reading an engine's inner tensors, as torch tensors on the GPU."""
 
 import ctypes
 from collections.abc import Mapping, Sequence
@@ -14,9 +14,12 @@ from parity.backends.tensorrt.layers import stored_tensors
 from parity.backends.tensorrt.runner import TYPES, Runner
 from parity.core.errors import UnsupportedError
 from parity.core.tensors import DeviceArray
+from parity.graph.model import Graph
+from parity.graph.replay import Replay
 
 _MOST_BUILDS = 16
 """Bounds the search for groups that build, since a build can take minutes."""
+_FAR_OFF, _RECOVERY = 0.1, 4.0
 
 
 class MarkedProbe:
@@ -41,32 +44,58 @@ class MarkedProbe:
 
 
 class FusedProbe:
-    """Listens to the tensors that pass between fused layers. Those inside a fused layer never reach memory."""
+    """Listens to the tensors that pass between fused layers. Those inside a fused layer never reach memory.
+
+    TensorRT-RTX hands them over in host memory, so this is far slower than `MarkedProbe`.
+    """
 
     def __init__(self, recipe: Recipe, tensors: Sequence[str]) -> None:
         self._graph = recipe.graph
         self._wanted = set(tensors)
         self.runner = Runner(replace(recipe, debug=True).plan())
-        self._stored = stored_tensors(self.runner.layers, recipe.graph)
+        self._names: dict[str, str] | None = None
         self.listener = _listener()
         self.runner.context.set_debug_listener(self.listener)
         self.runner.context.set_all_tensors_debug_state(True)
         self.runner.context.unfused_tensors_debug_state = True
 
     def __call__(self, feeds: Mapping[str, DeviceArray]) -> dict[str, torch.Tensor]:
-        self.listener.heard = {}
+        self.listener.heard = heard = {}
         outputs = self.runner(feeds)
-        found = {}
-        for internal, tensor in self.listener.heard.items():
-            fitting = [name for name in self._stored.get(internal, ()) if self._fits(name, tensor)]
-            if len(fitting) == 1 and fitting[0] in self._wanted:  # A pair is never guessed.
-                found[fitting[0]] = tensor
-        return found | outputs
+        if self._names is None:
+            written: dict[str, torch.Tensor] = {}
+            Replay(self._graph, "cuda").run(feeds, written.__setitem__)
+            stored = stored_tensors(self.runner.layers, self._graph) | {name: [name] for name in outputs}
+            self._names = pair_heard(self._graph, stored, heard | outputs, written)
+        return {
+            name: heard[own] for name, own in self._names.items() if name in self._wanted and own in heard
+        } | outputs
 
-    def _fits(self, name: str, tensor: torch.Tensor) -> bool:
-        value = self._graph.values.get(name)
-        sizes = [] if value is None else [size.dim_value for size in value.type.tensor_type.shape.dim]
-        return len(sizes) == tensor.dim() and all(a in (0, b) for a, b in zip(sizes, tensor.shape, strict=True))
+
+def pair_heard(
+    graph: Graph,
+    stored: Mapping[str, Sequence[str]],
+    heard: Mapping[str, torch.Tensor],
+    written: Mapping[str, torch.Tensor],
+) -> dict[str, str]:
+    """The internal tensor that holds each of `graph`'s, given their values as `written`. A pair is never guessed."""
+    pairs, errors = {}, {}
+    for internal, tensor in heard.items():
+        fitting = [name for name in stored.get(internal, ()) if name in written and written[name].shape == tensor.shape]
+        if len(fitting) == 1:
+            right = written[name := fitting[0]].double()
+            pairs[name] = internal
+            errors[name] = float(((tensor.double() - right).norm() / right.norm().clamp(min=1e-30)).nan_to_num(1e30))
+    # TensorRT moves scales and transposes across layers. Such a tensor is far off while the next ones are not, whereas
+    # a real fault carries on; and leaving out a real one only widens the stretch that is blamed.
+    after: dict[str, float] = {}
+    for node in reversed(graph.nodes):
+        for name in node.output:
+            following = (result for reader in graph.consumers[name] for result in reader.output)
+            after[name] = min((errors.get(result, after[result]) for result in following), default=torch.inf)
+            if errors.get(name, 0.0) > max(_FAR_OFF, _RECOVERY * after[name]):
+                del pairs[name], errors[name]
+    return pairs
 
 
 def _listener() -> Any:

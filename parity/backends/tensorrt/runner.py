@@ -52,6 +52,7 @@ class Runner:
             self.context = None if self.engine is None else self._create_context(plan, specialise)
         if self.context is None:
             raise LoadError(log.reason())
+        self.for_another_gpu = any("different models of devices" in message for message in log.messages)
         names = [self.engine.get_tensor_name(index) for index in range(self.engine.num_io_tensors)]
         self._types = {name: self._torch_type(name) for name in names}
         is_input = {name: self.engine.get_tensor_mode(name) == trt.TensorIOMode.INPUT for name in names}
@@ -148,6 +149,16 @@ class Runner:
     def layers(self) -> list[FusedLayer]:
         inspector = self.engine.create_engine_inspector()
         return read_layers(inspector.get_engine_information(library.load().LayerInformationFormat.JSON))
+
+
+def targets_other_gpus(plan: bytes) -> bool:
+    """What the engine's header says, where TensorRT can read it apart, as TensorRT-RTX can."""
+    trt = library.load()
+    runtime = trt.Runtime(library.logger())
+    if not hasattr(runtime, "get_engine_validity"):
+        return False
+    _, diagnostics = runtime.get_engine_validity(plan[: runtime.engine_header_size])
+    return bool(diagnostics & int(trt.EngineInvalidityDiagnostics.UNSUPPORTED_CC))
 
 
 def _upload(array: DeviceArray, dtype: torch.dtype) -> torch.Tensor:
