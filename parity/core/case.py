@@ -40,8 +40,9 @@ class DecodeSettings(Table, frozen=True):
     raw: bool = False
     """The network ends at its undecoded heads."""
     anchors: tuple[tuple[tuple[float, float], ...], ...] = ()
-    """Width and height in pixels, for each output in order."""
+    """Width and height in pixels, in a group for each raw head."""
     strides: tuple[Count, ...] = ()
+    """The stride that each group of `anchors` is for. Left out: the larger the anchors, the larger the stride."""
     probabilities: bool = False
     """A classifier or U-Net ends in its softmax or sigmoid. Otherwise it gives logits."""
 

@@ -1,6 +1,7 @@
 """What a model family provides."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar
 
@@ -8,7 +9,7 @@ from parity.core import cache
 from parity.core.case import Case
 from parity.core.errors import InputError
 from parity.core.paths import resource
-from parity.core.tensors import TensorSpec
+from parity.core.tensors import Sample, ShapeRange, Tensors, TensorSpec
 from parity.graph.model import Graph
 from parity.io import images
 from parity.io.samples import Samples, find_samples
@@ -36,6 +37,10 @@ class Family(ABC):
     @abstractmethod
     def pipeline(self, case: Case, outputs: tuple[TensorSpec, ...]) -> Pipeline: ...
 
+    def misfit(self, case: Case, outputs: tuple[TensorSpec, ...]) -> str | None:
+        """What such outputs are, if they do not fit and the family knows them for a kind that it cannot check."""
+        return None
+
     def case_file(self) -> Path:
         """Its default conventions."""
         return resource("cases") / f"{self.name}.toml"
@@ -44,6 +49,10 @@ class Family(ABC):
         if case.imgsz is None:
             raise InputError("the model does not tell its input size; give --imgsz")
         return Preprocess(case.preprocess, case.imgsz)
+
+    def input_ranges(self, case: Case, samples: Iterable[Sample]) -> list[ShapeRange] | None:
+        """The shapes that the samples give each of the network's inputs, if they can differ."""
+        return None
 
     def find_samples(self, source: str) -> Samples:
         return find_samples(source, images.SUFFIXES, images.read_image)
@@ -73,16 +82,25 @@ class Family(ABC):
 
         return load_module(path, case.trust)
 
+    def unwrap(self, module: "nn.Module") -> "nn.Module":
+        """The network inside a wrapper that also loads images or trains."""
+        return module
+
     def adapt(self, module: "nn.Module", case: Case) -> "nn.Module":
         """The module as it is deployed: returning only the tensors that an export would."""
         return module
 
     def module_settings(self, module: "nn.Module") -> Settings:
         """What the module tells of itself. It overrides the family's case file, and the user's settings override it."""
-        names = getattr(module, "names", None)
-        size = getattr(module, "imgsz", None)
-        found = {"names": list(names.values() if isinstance(names, dict) else names or ()), "imgsz": size}
+        config = getattr(module, "config", None)  # Hugging Face's.
+        names = getattr(module, "names", None) or getattr(config, "id2label", None) or ()
+        size = getattr(module, "imgsz", None) or getattr(config, "image_size", None)
+        found = {"names": [str(name) for name in (names.values() if isinstance(names, dict) else names)], "imgsz": size}
         return {key: value for key, value in found.items() if value}
+
+    def output_settings(self, case: Case, outputs: Tensors) -> Settings:
+        """What the network's outputs for one sample tell of how to decode them, likewise."""
+        return {}
 
     def graph_settings(self, graph: Graph) -> Settings:
         """What an ONNX file tells of itself, likewise."""
@@ -93,3 +111,9 @@ class Family(ABC):
         size = shape[1:3] if channels_last else shape[2:]
         settings: Settings = {"preprocess": {"layout": "nhwc"}} if channels_last else {}
         return settings | ({"imgsz": size} if all(size) else {})
+
+
+def override_forward(module: "nn.Module", forward: Callable[..., Any]) -> "nn.Module":
+    """Change how `module` is called. A wrapper would change the names of its layers too."""
+    module.__class__ = type(type(module).__name__, (type(module),), {"forward": forward})
+    return module

@@ -1,6 +1,8 @@
 """Loading PyTorch checkpoints without running foreign code."""
 
 import importlib
+import pkgutil
+import re
 import warnings
 from collections.abc import Callable
 from pathlib import Path
@@ -14,8 +16,28 @@ from parity.core.errors import InputError, one_line
 Resolver = Callable[[str], Any]
 """From a pickled global's dotted name to the harmless object to use for it, or `None`."""
 
+_LAYER_PACKAGES = ("torch.nn.", "torchvision.models.", "torchvision.ops.", "torchvision.transforms.", "timm.")
+_BOOKKEEPING = re.compile(
+    r"numpy\.(_?core\.multiarray\.(_reconstruct|scalar)|ndarray|dtype)|pathlib\.(_local\.)?\w*Path"
+)
+_TRANSFORMS = re.compile(r"torchvision\.transforms\.(transforms\.(Compose|ToTensor)|functional\.InterpolationMode)")
 
-def layer_class(name: str, packages: tuple[str, ...] = ("torch.nn.", "torchvision.models.", "torchvision.ops.")) -> Any:
+
+class _Ignored:
+    """Stands in for the scores and paths that a training run saves beside its model."""
+
+    def __init__(self, *arguments: object) -> None: ...
+
+    def __setstate__(self, state: object) -> None: ...
+
+
+def _harmless(name: str) -> Any:
+    if _BOOKKEEPING.fullmatch(name):
+        return _Ignored
+    return pkgutil.resolve_name(name) if _TRANSFORMS.fullmatch(name) else layer_class(name)
+
+
+def layer_class(name: str, packages: tuple[str, ...] = _LAYER_PACKAGES) -> Any:
     """The class `name`, if it is a network layer from one of these packages."""
     if not name.startswith(packages):
         return None
@@ -44,7 +66,7 @@ def load_module(path: Path, trust: bool, resolve: Resolver = layer_class) -> nn.
 
 def _unpickle(path: Path, trust: bool, resolve: Resolver) -> Any:
     names = torch.serialization.get_unsafe_globals_in_checkpoint(path)
-    known = {name: resolve(name) or layer_class(name) for name in names}
+    known = {name: resolve(name) or _harmless(name) for name in names}
     if foreign := sorted(name for name, found in known.items() if found is None):
         if trust:
             return torch.load(path, map_location="cpu", weights_only=False)

@@ -1,4 +1,7 @@
-"""What the families share that read Ultralytics' checkpoints and exports."""
+"""Reading Ultralytics' checkpoints and exports.
+
+Every built-in family can, so that a checkpoint given to the wrong one opens, and the right one can be named.
+"""
 
 import ast
 import contextlib
@@ -11,16 +14,19 @@ from typing import TYPE_CHECKING, Any
 
 from parity.core.case import Case
 from parity.core.errors import InputError
-from parity.families.base import Family, Settings
+from parity.core.tensors import TensorSpec
+from parity.families.base import Family, Settings, override_forward
 from parity.graph.model import Graph
 from parity.io.download import download
 
 if TYPE_CHECKING:
-    from torch import nn
+    from torch import Tensor, nn
 
 RELEASES = "https://github.com/ultralytics/assets/releases/download/v8.4.0"
-_RELEASED = re.compile(r"yolo(v8|11|12)[nsmlx](-seg|-oiv7)?\.pt|yolov5[nsmlx]6?u\.pt")
+_RELEASED = re.compile(r"yolo(v8|11|12)[nsmlx](-seg|-cls|-oiv7)?\.pt|yolov5[nsmlx]6?u\.pt")
 _TRAINING_ONLY = ("ultralytics.utils.loss.", "ultralytics.utils.tal.", "ultralytics.utils.IterableSimpleNamespace")
+_WRAPPERS = {"ultralytics.engine.model.Model", "models.common.AutoShape", "models.common.DetectMultiBackend"}
+_MOST_FINAL_BOXES = 1000
 
 
 class UltralyticsFamily(Family):
@@ -38,10 +44,11 @@ class UltralyticsFamily(Family):
 
     def load_checkpoint(self, path: Path, case: Case) -> "nn.Module":
         from parity.families.checkpoints import layer_class, load_module
+        from parity.families.classic_layers import STAND_INS
 
         def resolve(name: str) -> Any:
             if not name.startswith("ultralytics."):
-                return None
+                return STAND_INS.get(name)
             if find_spec("ultralytics") is None:
                 raise InputError(f"{path} is an Ultralytics checkpoint: install Parity's `yolo` extra")
             os.environ.setdefault("YOLO_AUTOINSTALL", "false")
@@ -51,21 +58,57 @@ class UltralyticsFamily(Family):
 
         return load_module(path, case.trust, resolve)
 
+    def misfit(self, case: Case, outputs: tuple[TensorSpec, ...]) -> str | None:
+        shape = outputs[0].sizes
+        if len(shape) == 3 and shape[2] == 6 and shape[1] <= _MOST_FINAL_BOXES:
+            return "these are final boxes, from an end-to-end head or a built-in NMS; export it without either"
+        return None
+
+    def unwrap(self, module: "nn.Module") -> "nn.Module":
+        while not _WRAPPERS.isdisjoint(f"{base.__module__}.{base.__name__}" for base in type(module).__mro__):
+            inner: Any = module.model
+            if not hasattr(inner, "modules"):
+                raise InputError(f"the {type(module).__name__} object holds no PyTorch model; give its file instead")
+            module = inner
+        return module
+
     def adapt(self, module: "nn.Module", case: Case) -> "nn.Module":
+        from parity.families.classic_layers import AnchorOutput
+
         for layer in module.modules():
-            if type(layer).__module__.startswith("ultralytics.") and hasattr(layer, "export"):
+            if isinstance(layer, AnchorOutput):
+                layer.raw = case.decode.raw
+            elif type(layer).__module__.startswith(("ultralytics.", "models.yolo")) and hasattr(layer, "export"):
                 # `dynamic` recomputes the anchor grid; a stored one may be FP16, or of another size.
                 vars(layer).update(export=True, format="onnx", dynamic=True)
+                if case.decode.raw and type(layer).__name__ == "Detect" and hasattr(layer, "cv3"):
+                    override_forward(layer, _raw_maps)
         return module
 
     def module_settings(self, module: "nn.Module") -> Settings:
-        arguments = getattr(module, "args", None) or {}
-        size = (arguments if isinstance(arguments, dict) else vars(arguments)).get("imgsz")
-        return ({"imgsz": size} if size else {}) | super().module_settings(module)
+        from parity.families.classic_layers import AnchorOutput
+
+        arguments = getattr(module, "args", None)
+        size = arguments.get("imgsz") if isinstance(arguments, dict) else getattr(arguments, "imgsz", None)
+        anchors = getattr(module, "anchors", None)
+        for head in module.modules():
+            if isinstance(head, AnchorOutput):
+                anchors = (head.anchors * head.stride.view(-1, 1, 1)).tolist()
+        settings: Settings = {"decode": {"anchors": anchors}} if isinstance(anchors, list | tuple) else {}
+        return settings | ({"imgsz": size} if size else {}) | super().module_settings(module)
 
     def graph_settings(self, graph: Graph) -> Settings:
-        settings: Settings = {}
+        undecoded = len(graph.outputs) > 1 and all(len(output.shape) > 3 for output in graph.outputs)
+        settings: Settings = {"decode": {"raw": True}} if undecoded and "nms" in self.stages else {}
         with contextlib.suppress(KeyError, ValueError, SyntaxError, AttributeError):
             settings["names"] = [str(name) for name in ast.literal_eval(graph.metadata["names"]).values()]
             settings["imgsz"] = ast.literal_eval(graph.metadata["imgsz"])
         return settings | super().graph_settings(graph)
+
+
+def _raw_maps(head: Any, levels: list["Tensor"]) -> tuple["Tensor", ...]:
+    """An anchor-free head's box and class logits, side by side for each level."""
+    import torch
+
+    branches = zip(head.cv2, head.cv3, levels, strict=True)
+    return tuple(torch.cat([boxes(level), classes(level)], 1) for boxes, classes, level in branches)

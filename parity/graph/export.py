@@ -36,7 +36,7 @@ def export(
     options: dict[str, Any] = {"input_names": list(feeds), "output_names": list(outputs)}
     options["opset_version"] = settings.opset
     # A module restored from a .pt2 file is a graph already, which only the dynamo exporter reads.
-    dynamo = settings.exporter == "dynamo" or isinstance(module, torch.fx.GraphModule)
+    dynamo = settings.exporter == "dynamo" or any(isinstance(part, torch.fx.GraphModule) for part in module.modules())
     logging.getLogger("torch.onnx").setLevel(logging.ERROR)
     try:
         with warnings.catch_warnings(action="ignore"), contextlib.redirect_stdout(io.StringIO()), torch.no_grad():

@@ -50,10 +50,10 @@ def bind_outputs(
     specs = specs or reference.output_specs
     unused = dict(outputs)
     # Names are trusted only if all are there; otherwise each output goes to the first place that its shape fits.
-    by_name = all(spec.name in outputs and laid_out(outputs[spec.name], spec.sizes) is not None for spec in specs)
+    by_name = all(spec.name in outputs and _as(spec, outputs[spec.name]) is not None for spec in specs)
     bound = {}
     for spec in specs:
-        views = ((name, laid_out(unused[name], spec.sizes)) for name in ([spec.name] if by_name else unused))
+        views = ((name, _as(spec, unused[name])) for name in ([spec.name] if by_name else unused))
         name, view = next(((name, view) for name, view in views if view is not None), ("", None))
         if view is None:
             found = tuple(TensorSpec(name, "", tuple(tensor.shape)) for name, tensor in outputs.items())
@@ -63,6 +63,10 @@ def bind_outputs(
         bound[spec.name] = view
         del unused[name]
     return bound
+
+
+def _as(spec: TensorSpec, tensor: DeviceArray) -> DeviceArray | None:
+    return tensor if spec.accepts(tuple(tensor.shape)) else laid_out(tensor, spec.sizes)
 
 
 def laid_out(tensor: DeviceArray, shape: tuple[int, ...]) -> DeviceArray | None:

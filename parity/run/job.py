@@ -1,5 +1,6 @@
 """What the user asked for: a family's defaults, a case file and options, merged into a case."""
 
+import contextlib
 import re
 import tomllib
 from collections.abc import Callable
@@ -18,6 +19,7 @@ from parity.families.base import Family, Settings
 from parity.io.text import read_text
 
 DEFAULT_MODEL = "yolov8"
+MODEL_FOR_TENSORS = "custom"
 
 _PATH_KEYS = ("images", "labels", "calibration", "onnx", "engine", "dumps", "out")
 
@@ -44,7 +46,7 @@ class Job:
         functions = {stage: function for stage, function in candidates.items() if callable(function)}
         if candidates:
             given["candidates"] = {stage: getattr(code, "__name__", str(code)) for stage, code in candidates.items()}
-        return cls(str(model or DEFAULT_MODEL), given, command, module, functions)
+        return cls(str(model or _default_model(given.get("images"))), given, command, module, functions)
 
     @cached_property
     def settings(self) -> Settings:
@@ -73,6 +75,15 @@ class Job:
     @property
     def out(self) -> Path:
         return Path(self.case.out or Path("reports", self.case.name)).expanduser()
+
+
+def _default_model(images: str | None) -> str:
+    """`MODEL_FOR_TENSORS` if `images` names inputs of that family, and no pictures."""
+    for name in (DEFAULT_MODEL, MODEL_FOR_TENSORS) if images else ():
+        with contextlib.suppress(InputError):
+            FAMILIES.load(name)().find_samples(images)
+            return name
+    return DEFAULT_MODEL
 
 
 def read_case_file(path: Path) -> Settings:

@@ -1,6 +1,6 @@
 """The reference: the model, its pipeline and its images, and every form that a target is built from."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, TypeVar, overload
@@ -42,17 +42,18 @@ class Reference:
     def __init__(self, job: Job) -> None:
         self.job, self.family = job, job.family
         self.samples = all_samples(job.case, self.family)[: job.case.limit]
-        self.weights = Weights(job)
         self.deployed = Graph.load(Path(job.case.onnx).expanduser()) if job.case.onnx else None
+        ending = {"decode": self.family.graph_settings(self.deployed).get("decode", {})} if self.deployed else {}
+        self.weights = Weights(job, job.case_with(ending))  # A deployment with raw heads needs a reference with them.
         scales = job.case.calibration or ""
         self.calibration_cache = read_cache(Path(scales).expanduser()) if is_cache(scales) else None
-        told = self.weights.settings()
+        told = merge(ending, self.weights.settings())
         if self.deployed and (size := self.family.graph_settings(self.deployed).get("imgsz")):
             fixed = self.weights.graph is not None and all(self.weights.graph.inputs[0].shape[1:])
             told = told if fixed else merge(told, {"imgsz": size})
         if job.case.engine and (size := EngineFile.read(Path(job.case.engine).expanduser()).metadata.get("imgsz")):
             told = merge(told, {"imgsz": size})
-        self.case = job.case_with(told)
+        self.case, self._told = job.case_with(told), told
         self.input_stage = self.family.input_stage(self.case)
 
     @property
@@ -62,6 +63,8 @@ class Reference:
     @cached_property
     def pipeline(self) -> Pipeline:
         self.require_family(self.output_specs, self.case.weights or "the model")
+        shown = self.family.output_settings(self.case, self.example_outputs)
+        self.case = self.job.case_with(merge(self._told, shown))
         return self.family.pipeline(self.case, self.output_specs)
 
     def require_family(self, outputs: tuple[TensorSpec, ...], what: str) -> None:
@@ -69,12 +72,33 @@ class Reference:
             return
         others = [name for name in FAMILIES.names() if FAMILIES.load(name)().fits(self.case, outputs)]
         shapes = " and ".join(str(list(spec.shape)) for spec in outputs)
-        hint = f"; try --model {' or '.join(others)}" if others else ""
-        raise InputError(f"{what} outputs {shapes}, which is not what {self.family.name} outputs{hint}")
+        hint = f"try --model {' or '.join(others)}" if others else self.family.misfit(self.case, outputs)
+        hint = hint or "to compare its tensors alone, leave out --model and give .npz inputs as --images"
+        raise InputError(f"{what} outputs {shapes}, which is not what {self.family.name} outputs; {hint}")
 
     @cached_property
     def output_specs(self) -> tuple[TensorSpec, ...]:
-        return tuple(TensorSpec(name, a.dtype.name, a.shape) for name, a in self.outputs(self.example).items())
+        """A size is left open only if it differs between the samples."""
+        seen = [{name: array.shape for name, array in self.example_outputs.items()}]
+        for sample in self.samples[1:] if any(shapes.min != shapes.max for shapes in self._sample_ranges or ()) else ():
+            seen.append({name: array.shape for name, array in self.outputs(self.feeds(sample)).items()})
+        sizes = {name: map(set, zip(*(shapes[name] for shapes in seen), strict=True)) for name in seen[0]}
+        return tuple(
+            TensorSpec(name, array.dtype.name, tuple(size.pop() if len(size) == 1 else None for size in sizes[name]))
+            for name, array in self.example_outputs.items()
+        )
+
+    @cached_property
+    def example_outputs(self) -> Tensors:
+        return self.outputs(self.example)
+
+    @cached_property
+    def _sample_ranges(self) -> list[ShapeRange] | None:
+        def samples() -> Iterator[Sample]:
+            yield from self.samples
+            yield from calibration_samples(self.case, self.family)
+
+        return self.family.input_ranges(self.case, samples())
 
     @cached_property
     def example(self) -> Tensors:
@@ -198,7 +222,8 @@ class Reference:
 
     def input_ranges(self) -> list[ShapeRange]:
         if self.case.shapes is None:
-            return [ShapeRange(array.shape, array.shape, array.shape) for array in self.example.values()]
+            fixed = [ShapeRange(array.shape, array.shape, array.shape) for array in self.example.values()]
+            return self._sample_ranges or fixed
         if len(self.example) != 1 or self.case.imgsz is None:
             raise ParityError("[shapes] is for a network that takes one image")
         if outside := ShapeRange(*(corner[1:] for corner in astuple(self.case.shapes))).excludes(self.case.imgsz):

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from parity.core import cache
+from parity.core.case import Case
 from parity.core.errors import InputError, one_line
 from parity.core.paths import resource
 from parity.core.progress import announce
@@ -22,8 +23,8 @@ if TYPE_CHECKING:
 class Weights:
     """The reference model. Nothing is loaded that the cache can answer for."""
 
-    def __init__(self, job: Job) -> None:
-        self._job, self._case, self._family = job, job.case, job.family
+    def __init__(self, job: Job, case: Case | None = None) -> None:
+        self._job, self._case, self._family = job, case or job.case, job.family
         given = self._case.weights
         self.bundled = given is None
         is_file = given is not None and job.module is None and not names_code(given)
@@ -48,6 +49,7 @@ class Weights:
         if self.content is None or self._case.trust:
             return None
         family = [base.__module__ for base in type(self._family).__mro__[:-2]]
+        family += [f"parity.families.{name}" for name in ("checkpoints", "classic_layers", "exported")]
         versions = [cache.version(name) for name in ("torch", "ultralytics", "onnxruntime")]
         return cache.digest(self.content, self._case.decode.raw, self._family.name, cache.code(*family), versions)
 
@@ -67,8 +69,6 @@ class Weights:
         if self._suffix == ".onnx":
             return None
         announce("loading the model")
-        if self._suffix == ".pt2":
-            return self._exported_program()
         return self._family.adapt(self._load().cpu().float().eval().requires_grad_(False), self._case)
 
     def settings(self) -> Settings:
@@ -87,23 +87,19 @@ class Weights:
 
         if self.bundled:
             return self._family.demo_module(self._case)
+        if self.path is not None and self._suffix == ".pt2":
+            from parity.families.exported import load_program
+
+            return load_program(self.path, self._case.trust)
         if self.path is not None:
             return self._family.load_checkpoint(self.path, self._case)
         found = self._job.module if self._job.module is not None else load_object(str(self._case.weights))
         if isinstance(found, nn.Module):
-            return copy.deepcopy(found)  # The caller's own stays in its mode and on its device.
+            return copy.deepcopy(self._family.unwrap(found))  # The caller's own keeps its mode and device.
         try:
             module = found()
         except Exception as error:  # The user's code.
             raise InputError(f"{self._case.weights} raised {one_line(error)}") from error
         if not isinstance(module, nn.Module):
             raise InputError(f"{self._case.weights} returned a {type(module).__name__}, not a torch.nn.Module")
-        return module
-
-    def _exported_program(self) -> "nn.Module":
-        import torch
-
-        try:
-            return torch.export.load(str(self.path)).module()
-        except Exception as error:  # A damaged archive can raise anything.
-            raise InputError(f"{self.path}: not a readable .pt2 program ({one_line(error)[:200]})") from error
+        return copy.deepcopy(self._family.unwrap(module))  # The function may return the same one again.

@@ -22,7 +22,7 @@ TOP = 5
 
 @dataclass(frozen=True)
 class TopFive(Stage):
-    """`[5,2]`: class and probability, best first. Fewer rows if there are fewer classes."""
+    """`[5,2]`: class and probability, best first. Fewer rows if there are fewer classes; a lone score is class 1's."""
 
     name = "decode"
     shape: tuple[int, ...]
@@ -31,7 +31,7 @@ class TopFive(Stage):
 
     @property
     def classes(self) -> int:
-        return int(np.prod(self.shape))
+        return max(int(np.prod(self.shape)), 2)
 
     def shares(self, trace: Trace) -> Array:
         """Every class's probability."""
@@ -46,7 +46,8 @@ class TopFive(Stage):
         from parity.stages.dense_programs import TopClasses
 
         scores = ProgramInput.fixed("scores", "float32", *self.shape)
-        return Program(TopClasses(min(TOP, self.classes), self.probabilities), (scores,), (self.name,))
+        module = TopClasses(min(TOP, self.classes), self.probabilities, lone=max(self.shape) == 1)
+        return Program(module, (scores,), (self.name,))
 
     def run(self, execute: Execute, sample: Sample, trace: Trace) -> Tensors:
         (rows,) = execute(np.ascontiguousarray(first(trace["engine"]), np.float32))

@@ -36,11 +36,13 @@ class BestClass(nn.Module):
 
 
 class TopClasses(nn.Module):
-    def __init__(self, count: int, probabilities: bool) -> None:
+    def __init__(self, count: int, probabilities: bool, lone: bool) -> None:
         super().__init__()
-        self.count, self.probabilities = count, probabilities
+        self.count, self.probabilities, self.lone = count, probabilities, lone
 
     def forward(self, scores: Tensor) -> tuple[Tensor]:
         row = scores.flatten(1)
+        if self.lone:
+            row = torch.cat([1 - row if self.probabilities else row * 0, row], 1)
         values, classes = (row if self.probabilities else row.softmax(1)).topk(self.count, 1)
         return (torch.stack([classes[0].float(), values[0]], 1),)

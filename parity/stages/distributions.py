@@ -10,6 +10,12 @@ if TYPE_CHECKING:
     from torch import Tensor
 
 
+def are_probabilities(scores: Array, axis: int) -> bool:
+    """Whether a softmax, or for a lone channel a sigmoid, made these."""
+    summed = scores.shape[axis] == 1 or np.allclose(scores.sum(axis), 1, atol=1e-3)
+    return bool(summed and scores.min() >= 0 and scores.max() <= 1)
+
+
 def distribution(scores: Array, axis: int, probabilities: bool) -> Array:
     """Probabilities along `axis`, where a lone channel stands for two classes. Zero where a score is not finite."""
     scores = scores.astype(np.float32, copy=False)
