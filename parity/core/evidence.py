@@ -19,7 +19,8 @@ class Box(Struct, kw_only=True, omit_defaults=True):
 class Detection(Struct, kw_only=True, omit_defaults=True):
     """One object, as each side found it."""
 
-    change: Change
+    change: Change | Literal["reshaped"]
+    """`reshaped`: its box was kept, but not its mask."""
     reference: Box | None = None
     actual: Box | None = None
     mask_iou: float | None = None
@@ -40,7 +41,7 @@ class ClassMaps(Struct, kw_only=True):
     actual: bytes
     changed: bytes
     colours: dict[int, str]
-    """By class, as `#rrggbb`."""
+    """By class, as `#rrggbb`. Class 0 is left clear."""
 
 
 class Photo(Struct, kw_only=True, omit_defaults=True):

@@ -112,6 +112,8 @@ class StageResult(Struct, kw_only=True):
 class ImageResult(Struct, kw_only=True):
     name: str
     agreement: Agreement
+    summary: str = ""
+    """`agreement` in words."""
     photo: Photo | None = None
     """For the worst images."""
 

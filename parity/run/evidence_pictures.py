@@ -11,6 +11,8 @@ from parity.core.tensors import Array
 
 T = TypeVar("T")
 
+PHOTO_SIDE = 640
+
 
 class Worst(Generic[T]):
     """The `most` items of highest severity; among equals, the first. An item is made only if it would be kept."""

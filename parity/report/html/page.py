@@ -6,7 +6,6 @@ from collections.abc import Iterable
 
 import msgspec
 
-from parity.compare.detections import describe
 from parity.core.results import Finding, Results
 from parity.report.html import words
 from parity.report.html.payload import payload, place_of
@@ -47,7 +46,7 @@ def report_page(results: Results) -> str:
         leading=words.leading_target(results),
         link=link,
         words=words,
-        describe=describe,
+        shown=sum(map(words.has_evidence, results.targets)),
         axis=Axis,
         uri=lambda jpeg: "data:image/jpeg;base64," + base64.b64encode(jpeg).decode(),
         script=script,

@@ -131,5 +131,5 @@ def _in_turns(ranked: list[list[ImageResult]]) -> Iterator[ImageResult]:
 
 
 def _image(image: ImageResult, photo: Any) -> dict[str, Any]:
-    agreement = image.agreement
-    return {"name": image.name, "loss": _short(agreement.loss), "summary": describe(agreement.counts), "photo": photo}
+    summary = image.summary or describe(image.agreement.counts)
+    return {"name": image.name, "loss": _short(image.agreement.loss), "summary": summary, "photo": photo}

@@ -65,7 +65,8 @@ def _failure(results: Results) -> Opening:
     own = [finding for finding in results.findings if leading and finding.target == leading.name]
     if places := list(dict.fromkeys(f.stage for f in own if f.stage in stages and f.stage in results.stages)):
         layer = f", at {own[0].layer}" if own[0].layer and len(places) == 1 else ""
-        parts.append(f"{'The faults are' if places[1:] else 'The fault is'} in {_listed(places)}{layer}.")
+        where, noun = ("The faults are", "stages") if places[1:] else ("The fault is", "stage")
+        parts.append(f"{where} in the {_listed(places)} {noun}{layer}.")
     if passed:
         parts.append(f"{_names(passed)} {'passes' if len(passed) == 1 else 'pass'}.")
     return Opening(title, " ".join(parts) or sentence(results.reason))
@@ -78,7 +79,9 @@ def _harm(target: Target) -> str:
             f"where a drop of {accuracy.limit:g} is allowed"
         )
     if target.agreement and target.agreement.loss >= 0.0005:
-        return f"the results differ by {target.agreement.loss:.1%} ({describe(target.agreement.counts)})"
+        counts = target.agreement.counts
+        changed = any(count for change, count in counts.items() if change != "kept")
+        return f"the results differ by {target.agreement.loss:.1%}" + (f" ({describe(counts)})" if changed else "")
     return ""
 
 

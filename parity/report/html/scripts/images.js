@@ -5,7 +5,7 @@ function drawImages(host, { images, imageCount }) {
   const pictured = images.filter((image) => image.photo);
   const viewer = html("div", { class: "viewer" });
   const buttons = pictured.map((image) => html("button", { title: image.name, onclick: () => show(image) },
-    html("img", { src: picture(data.pictures[image.photo.picture]), alt: image.name }), differs(image)));
+    html("img", { src: picture(data.pictures[image.photo.picture]), alt: image.name })));
 
   function show(image) {
     const { photo, name, summary } = image;
@@ -20,8 +20,8 @@ function drawImages(host, { images, imageCount }) {
   }
 
   const title = images.length < imageCount
-    ? `The worst ${count(images.length)} of ${count(imageCount)} images`
-    : `All ${count(imageCount)} images, worst first`;
+    ? `The ${count(images.length)} most changed of ${count(imageCount)} images`
+    : `All ${count(imageCount)} images, most changed first`;
   const list = html("details", { open: pictured.length || images.length > 10 ? null : "" }, html("summary", {}, title), table(
     [["Image"], ["Changes"], ["Differs by", "figure"]], images.map((image) => [image.name, image.summary, differs(image)])));
   const strip = html("div", { class: "strip", role: "group", "aria-label": "The worst images" }, buttons);

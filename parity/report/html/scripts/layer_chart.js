@@ -30,7 +30,8 @@ function layerChart(layers, total, first, choose) {
     {
       field: "impact", title: "Impact", caption: "its share of the harm to the results, emulated",
       y: linear(0, largest([0, ...values("impact")]), percent),
-      draw: (frame) => stems(frame, points(frame, layers, "impact"), Math.min(8, Math.max(1.5, pitch(frame) - 1))),
+      draw: (frame) => [[layers], [culprits, "fail"]].map(([some, tone]) =>
+        stems(frame, points(frame, some, "impact"), Math.min(8, Math.max(1.5, pitch(frame) - 1)), tone)),
     },
   ].filter((row) => values(row.field).length);
 
@@ -44,6 +45,7 @@ function layerChart(layers, total, first, choose) {
   };
   const figures = rows.map((row, index) => {
     const last = index === rows.length - 1;
+    if (!last && !values(row.field).some(Boolean)) return figure(row.title, "is zero throughout");
     const size = { title: `${row.title} by layer`, height: last ? 120 : 106, x, y: row.y, xLabels: last };
     return figure(row.title, row.caption, plot(size, (frame) => {
       const cursor = upright(frame, frame.x(chosen.at), "cursor");

@@ -12,7 +12,7 @@ function layerDetail(layer, layers, link) {
     layer.impact != null && `impact ${percent(layer.impact)}`,
     layer.nonfinite && `${count(layer.nonfinite)} values NaN or infinite`,
   ];
-  const about = [layer.op, layer.module, layer.precision && `ran in ${layer.precision.toUpperCase()}`, ...figures];
+  const about = [layer.op, layer.module, layer.precision && `ran in ${layer.precision}`, ...figures];
   const links = (some) => some.length > 0 && some.slice(0, 12).map(link).concat(some.length > 12 ? `and ${some.length - 12} more` : []);
   const facts = [
     ["Fed by", links(layers.filter((other) => layer.inputs.includes(other.at)))],
@@ -24,7 +24,9 @@ function layerDetail(layer, layers, link) {
   return [
     html("h3", {}, html("code", {}, layer.name), layerTag(layer)),
     html("p", { class: "note" }, about.filter(Boolean).join(" · ")),
-    detail && html("div", { class: "panels" }, histograms(detail), channelErrors(detail), heatMap(detail), worstElements(detail)),
+    detail && html("div", { class: "panels" }, histograms(detail), detail.worst.length
+      ? [channelErrors(detail), heatMap(detail), worstElements(detail)]
+      : figure("Error", "none: both sides are identical on this image")),
     html("dl", {}, facts.filter(([, value]) => value).map(([name, value]) => [html("dt", {}, name), html("dd", {}, value)])),
     !layer.dump && html("p", { class: "note" }, "Its values were not saved. Set dump_layers = true in the case file to dump every layer."),
   ];
@@ -61,12 +63,12 @@ function channelErrors({ channels, shape }) {
 function heatMap({ heat, shape }) {
   if (!heat) return null;
   const [rows, cells] = shape.slice(-2);
-  const caption = [`${rows} × ${cells}, largest error 0 `, html("i", { class: "ramp" }), ` ${number(heat.peak)}`];
+  const caption = [`${rows} × ${cells}; from 0 `, html("i", { class: "ramp" }), ` to ${number(heat.peak)}`];
   const style = `aspect-ratio: ${Math.min(3, Math.max(0.5, cells / rows))}`;
   return figure("Error by place", caption, html("img", { class: "heat", src: picture(heat.picture), alt: "Heat map of the error", style }));
 }
 
 function worstElements({ worst }) {
   const rows = worst.map(({ index, reference, actual }) => [`[${index.join(", ")}]`, number(reference, 7), number(actual, 7)]);
-  return rows.length > 0 && figure("Worst elements", "", table([["Index"], ["Reference", "figure"], ["Target", "figure"]], rows));
+  return figure("Worst elements", "", table([["Index"], ["Reference", "figure"], ["Target", "figure"]], rows));
 }

@@ -44,7 +44,7 @@ function layerTable(layers, link) {
   }
 
   const cells = (row) => shown.slice(1).map(({ field, kind, figure }) => html("td", { class: kind },
-    field === "accumulated" && row.nonfinite ? "not finite" : figure ? percent(row[field]) : row[field]));
+    field === "accumulated" && row.nonfinite ? "not finite" : figure ? percent(row[field]) : row[field] ?? (row.members ? "" : "–")));
   const layerRow = (layer) => html("tr", { "data-at": layer.at }, html("td", {}, link(layer), layerTag(layer)), cells(layer));
 
   function groupRow(group) {

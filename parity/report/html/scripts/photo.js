@@ -7,12 +7,12 @@ function photoView(photo, name) {
   const [height, width] = photo.size;
   const compared = photo.detections || photo.maps;
   const frame = html("div", { class: compared ? "frame split" : "frame", style: `aspect-ratio: ${width} / ${height}` },
-    html("img", { src: picture(data.pictures[photo.picture]), alt: name }),
+    html("img", { class: compared && "muted", src: picture(data.pictures[photo.picture]), alt: name }),
     compared && ["reference", "actual"].map((side) => html("div", { class: `side ${side}` },
       photo.maps && html("img", { src: picture(photo.maps[side]), alt: "" }),
       photo.maps && side === "actual" && html("img", { src: picture(photo.maps.changed), alt: "" }),
       photo.detections && boxes(photo, side))));
-  const view = html("div", { class: "photo", style: `max-width: max(16rem, ${(30 * width) / height}rem)` }, frame);
+  const view = html("div", { class: "photo", style: `--width: ${Math.max(16, (28 * width) / height)}rem` }, frame);
   if (!compared) return view;
 
   const slider = html("input", { type: "range", min: 0, max: 100, value: 50, "aria-label": "Share of the photo that shows the reference" });
@@ -42,7 +42,9 @@ function boxes({ detections, size: [height, width] }, side) {
   ]);
 
   const taken = [];
-  const labels = detections.filter((found) => found[side] || ghosted(found)).slice(0, MOST_LABELS).map((found) => {
+  const changed = detections.filter((found) => found.change !== "kept");
+  const named = (changed.length ? changed : detections).filter((found) => found[side] || ghosted(found));
+  const labels = named.slice(0, MOST_LABELS).map((found) => {
     const box = found[side] ?? found.reference;
     const [x, y] = [box.corners[0] / width, box.corners[1] / height].map((part) => Math.min(0.95, Math.max(0, part)));
     // In a crowd, labels would hide each other and the boxes; the table has them all.
@@ -63,7 +65,7 @@ function boxes({ detections, size: [height, width] }, side) {
 function photoTable({ detections, classes, maps }) {
   const figures = [["Reference", "figure"], ["Target", "figure"]];
   if (classes) {
-    const swatch = (label) => maps && html("i", { class: "swatch", style: `--mark: ${maps.colours[label]}` });
+    const swatch = (label) => maps && html("i", { class: "swatch", style: `--mark: ${maps.colours[label] ?? "transparent"}` });
     const share = (value) => `${(100 * value).toFixed(1)}%`;
     return table([[maps ? "Share of pixels" : "Class"], ...figures], classes.map(({ label, reference, actual }) =>
       [[swatch(label), className(label)], share(reference), share(actual)]));
