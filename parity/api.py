@@ -19,6 +19,7 @@ __all__ = [
     "Results",
     "diff",
     "doctor",
+    "gate",
     "layers",
     "load_results",
     "repair",
@@ -51,6 +52,28 @@ def layers(model: str | Path | None = None, *, isolate: bool = True, guarded: bo
     if not job.case.backend and not job.case.engine:
         job = replace(job, options=job.options | {"backend": "onnxruntime"})
     return _publish(Run(job, partial(check_layers, isolate=isolate), guarded))
+
+
+def gate(
+    model: str | Path | None = None,
+    *,
+    update_baseline: bool = False,
+    junit: str | Path | None = None,
+    markdown: str | Path | None = None,
+    guarded: bool = False,
+    **options: Any,
+) -> Results:
+    """Measure each target's accuracy against the reference's; see each target's `accuracy`.
+
+    `out` gets junit.xml and summary.md beside the report. `junit` and `markdown` name further copies.
+    """
+    from parity.report.publish_gate import summarising
+    from parity.run.gate.run import GateRun
+    from parity.run.job import Job
+
+    run = GateRun(Job.of(model, **options), guarded, update_baseline)
+    with summarising(run.job.out, junit, markdown) as summarise:
+        return summarise(_publish(run))
 
 
 def diff(

@@ -71,6 +71,10 @@ class Engine(ABC):
     def probe(self, tensors: Sequence[str]) -> Probe:
         """A way to read these tensors of `graph`. Those that the runtime cannot show are left out of the result."""
 
+    def batch_for(self, images: int) -> int:
+        """How many of this many images one run takes, where the batch is dynamic."""
+        return 1
+
     def layer_info(self) -> dict[str, LayerInfo]:
         """By node of `graph`, where the runtime tells."""
         return {}

@@ -60,7 +60,7 @@ class Forward:
 
         from parity.graph.replay import strict_fp32
 
-        tensors = [torch.tensor(array, device=self.device) for array in feeds.values()]
+        tensors = [x.clone() if torch.is_tensor(x) else torch.tensor(x, device=self.device) for x in feeds.values()]
         with torch.no_grad(), strict_fp32():
             if self._tf32:  # Put back when the block ends.
                 torch.backends.cudnn.conv.fp32_precision = torch.backends.cuda.matmul.fp32_precision = "tf32"  # type: ignore[attr-defined]
@@ -80,6 +80,9 @@ class _TorchEngine(Engine):
 
     def run(self, feeds: Tensors) -> Tensors:
         return {name: to_numpy(tensor) for name, tensor in self._outputs_of(feeds, nullcontext()).items()}
+
+    def run_on_device(self, feeds: dict[str, DeviceArray]) -> dict[str, DeviceArray]:
+        return self._outputs_of(feeds, nullcontext())
 
     def probe(self, tensors: Sequence[str]) -> Probe:
         wanted = set(tensors)

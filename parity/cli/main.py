@@ -8,6 +8,7 @@ from typing import Annotated, Any
 import typer
 
 from parity.cli.diff import diff
+from parity.cli.gate import gate
 from parity.cli.repair import repair, study
 from parity.cli.shared import conclude, console, with_case_options, work
 from parity.core.errors import ParityError, one_line
@@ -47,6 +48,7 @@ def layers(
 
 
 app.command()(diff)
+app.command()(gate)
 app.command()(repair)
 app.command()(study)
 

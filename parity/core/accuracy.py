@@ -76,4 +76,7 @@ class Accuracy(Struct, kw_only=True):
     waterfall: list[Step] = field(default_factory=list)
     changed: list[ChangedImage] = field(default_factory=list)
     """The images that changed most, worst first."""
+    hashes: dict[str, str] = field(default_factory=dict)
+    """Of the images, labels, settings, weights and deployed model."""
+    versions: dict[str, str] = field(default_factory=dict)
     baseline: BaselineComparison | None = None

@@ -81,6 +81,22 @@ class TensorRTSettings(Table, frozen=True):
     """Read every tensor, which undoes fusion, or those between fused layers. `auto`: all, if the outputs stay."""
 
 
+class GateSettings(Table, frozen=True):
+    max_class_drop: Fraction | None = None
+    """Default: 0.1, or `max_drop` if that is more."""
+    floors: dict[str, Fraction] = field(default_factory=dict)
+    """The least that a figure may be, by its name."""
+    confidence: Annotated[float, Meta(ge=0.5, le=0.999)] = 0.9
+    score_threshold: Fraction = 0.001
+    multi_label: bool = True
+    """These two replace those of [decode] while accuracy is measured."""
+    waterfall: bool = False
+    """Cost each stage even if the gate passes."""
+    engine_only: bool = False
+    cache: bool = True
+    shard: Count = 32
+
+
 class Case(Table, frozen=True):
     """Each top-level key that has an option of the same name means what the option means."""
 
@@ -104,6 +120,8 @@ class Case(Table, frozen=True):
     trust: bool = False
     dump_layers: bool = False
     max_drop: Fraction = 0.01
+    baseline: str | None = None
+    cluster: str | None = None
     candidates: dict[str, str] = field(default_factory=dict)
     """The user's own code for a stage: `module:function`, `file.py:function` or `file.cu`."""
     preprocess: PreprocessSettings = PreprocessSettings()
@@ -112,3 +130,4 @@ class Case(Table, frozen=True):
     export: ExportSettings = ExportSettings()
     shapes: ShapeSettings | None = None
     tensorrt: TensorRTSettings = TensorRTSettings()
+    gate: GateSettings = field(default_factory=GateSettings)

@@ -1,6 +1,7 @@
 """Whether there is a GPU."""
 
 import ctypes
+import os
 import sys
 from functools import cache
 
@@ -21,6 +22,11 @@ def gpu_missing() -> str | None:
     if torch.version.cuda is None:
         return "this PyTorch was built without CUDA"
     return None if torch.cuda.is_available() else "no CUDA device"
+
+
+def cores() -> int:
+    """Those that this process may use."""
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def best_device() -> str:

@@ -22,7 +22,7 @@ OPTIONS = (
     Option("images", str, "PATH", "A folder, glob, list file or data set YAML."),
     Option("limit", int, "N", "Check only the first N images by name."),
     Option("imgsz", str, "SIZE", "Input size, as 640 or HEIGHTxWIDTH. Default: the model's."),
-    Option("labels", str, "PATH", "COCO JSON or a folder of YOLO labels."),
+    Option("labels", str, "PATH", "COCO JSON, a data set YAML, or a folder of YOLO labels, masks or classes."),
     Option("calibration", str, "PATH", "Images to calibrate on, or a TensorRT calibration cache."),
     Option("backend", str, "LIST", "Comma list of torch, onnxruntime, tensorrt, cuda. Default: all that can run."),
     Option("precision", str, "LIST", "Comma list of fp32, tf32, fp16, bf16, int8, fp8."),
@@ -34,4 +34,10 @@ OPTIONS = (
     Option("max_drop", float, "DROP", "The accuracy that the gate and repair may give up. Default: 0.01."),
     Option("dump_layers", bool, "", "Dump every layer of every image, not only the failing layers."),
     Option("trust", bool, "", "Let the checkpoint or engine run code that it carries."),
+)
+
+GATE_OPTIONS = (
+    Option("baseline", str, "FILE", "Compare the gate's figures with these too. A missing file is an error."),
+    Option("update_baseline", bool, "", "Write the baseline, unless the gate fails."),
+    Option("cluster", str, "ADDRESS", "Run the gate's images on this Dask scheduler's workers."),
 )

@@ -1,5 +1,8 @@
 """ONNX Runtime sessions, opened one way everywhere."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import TYPE_CHECKING
 
 import onnx
@@ -9,6 +12,18 @@ from parity.core.tensors import Tensors
 
 if TYPE_CHECKING:
     import onnxruntime
+
+_threads = ContextVar("threads", default=0)
+
+
+@contextmanager
+def threads_per_session(count: int) -> Iterator[None]:
+    """Sessions opened in the block use this many threads for an operator; 0 is one for each core."""
+    token = _threads.set(count)
+    try:
+        yield
+    finally:
+        _threads.reset(token)
 
 
 class Session:
@@ -30,6 +45,7 @@ class Session:
 
         options = ort.SessionOptions()
         options.log_severity_level = 4
+        options.intra_op_num_threads = _threads.get()
         # Several sessions take turns on the same cores; threads that spin between runs would slow the others.
         for key, value in {"session.force_spinning_stop": "1", **(entries or {})}.items():
             options.add_session_config_entry(key, value)

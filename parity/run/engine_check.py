@@ -43,6 +43,8 @@ class EngineCheck:
             summary += f" (limit {self.loss_limit:.1%})"
         summary += f": {self.pipeline.describe(self.agreement)}"
         status: Status = "fail" if problem or loss > self.loss_limit else "pass"
+        if status == "pass" and self.reference.known_failure:
+            status, summary = "fail", self.reference.known_failure
         if status == "pass" and not self.agreement.weight:
             status, summary = "error", f"no {unit} on either side, so these images cannot show a fault"
         summary = f"{problem}; {summary}" if problem else summary

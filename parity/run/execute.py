@@ -101,6 +101,10 @@ class Run:
             self.close()
 
 
+def library_versions() -> dict[str, str]:
+    return {"parity": parity.__version__} | {name: found for name in _LIBRARIES if (found := cache.version(name))}
+
+
 def _check_in(reference: Reference, check: Check, plan: TargetPlan) -> Outcome:
     return check(reference, plan, OutFolder(reference.job.out))
 
@@ -113,7 +117,6 @@ def _describe(reference: Reference, dump: bool) -> Results:
             dump_trace(out, "reference", sample.name, reference.trace(sample))
     hashes = {"weights": reference.weights.content, "images and conventions": reference.samples_key}
     hashes["onnx"] = reference.deployed and reference.deployed.digest
-    versions = {"parity": parity.__version__} | {name: found for name in _LIBRARIES if (found := cache.version(name))}
     return Results(
         verdict="error",
         case=case.name,
@@ -123,7 +126,7 @@ def _describe(reference: Reference, dump: bool) -> Results:
         provenance=Provenance(
             command=reference.job.command,
             hashes={name: value for name, value in hashes.items() if value},
-            versions=versions,
+            versions=library_versions(),
             gpu=gpu_name(),
         ),
     )

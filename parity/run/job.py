@@ -21,7 +21,7 @@ from parity.io.text import read_text
 DEFAULT_MODEL = "yolov8"
 MODEL_FOR_TENSORS = "custom"
 
-_PATH_KEYS = ("images", "labels", "calibration", "onnx", "engine", "dumps", "out")
+_PATH_KEYS = ("images", "labels", "calibration", "onnx", "engine", "dumps", "out", "baseline")
 
 
 @dataclass(frozen=True)
@@ -71,6 +71,11 @@ class Job:
 
     def case_with(self, from_model: Settings) -> Case:
         return _convert(merge(read_case_file(self.family.case_file()), from_model, self.settings), "")
+
+    def anchored(self) -> "Job":
+        """The same job for a process in another folder."""
+        model = str(Path(self.model).absolute()) if Path(self.model).is_file() else self.model
+        return Job(model, _anchored(self.options, Path.cwd()), self.command, self.module, self.functions)
 
     @property
     def out(self) -> Path:

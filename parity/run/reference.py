@@ -1,5 +1,6 @@
 """The reference: the model, its pipeline and its images, and every form that a target is built from."""
 
+import copy
 from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property
 from pathlib import Path
@@ -12,10 +13,10 @@ from msgspec.structs import astuple
 from parity.backends.tensorrt.files import EngineFile
 from parity.backends.torch import Forward
 from parity.core import cache
-from parity.core.case import Calibrator, Precision
+from parity.core.case import Calibrator, Case, Precision
 from parity.core.errors import InputError, ParityError, one_line
 from parity.core.progress import announce
-from parity.core.tensors import Sample, ShapeRange, Tensors, TensorSpec, Trace, to_numpy
+from parity.core.tensors import DeviceArray, Sample, ShapeRange, Tensors, TensorSpec, Trace, to_numpy
 from parity.diagnose.stale import apply_cache
 from parity.families import FAMILIES
 from parity.graph.convert import to_float_type
@@ -39,6 +40,9 @@ T = TypeVar("T")
 class Reference:
     """Meets `backends.base.Source`. Each part is made when it is first needed, and cached by content."""
 
+    known_failure = ""
+    """How the gate has shown the engine to fail, which a few images alone might not."""
+
     def __init__(self, job: Job) -> None:
         self.job, self.family = job, job.family
         self.samples = all_samples(job.case, self.family)[: job.case.limit]
@@ -55,6 +59,18 @@ class Reference:
             told = merge(told, {"imgsz": size})
         self.case, self._told = job.case_with(told), told
         self.input_stage = self.family.input_stage(self.case)
+
+    def variant(self, samples: Samples | None = None, case: Case | None = None, own_model: bool = False) -> "Reference":
+        """A copy on other images, with other conventions after the engine, or that another thread may run."""
+        outputs, other = self.output_specs, copy.copy(self)
+        vars(other).pop("samples_key", None)
+        other.samples, other.case = samples or self.samples, case or self.case
+        other.pipeline = self.family.pipeline(case, outputs) if case else self.pipeline
+        if own_model and self.module is not None:
+            other._forward = Forward(copy.deepcopy(self.module))
+        elif own_model:
+            other.float_session = Session(self.graph.model)
+        return other
 
     @property
     def module(self) -> "nn.Module | None":
@@ -152,6 +168,10 @@ class Reference:
         except Exception as error:  # The user's model.
             shapes = ", ".join(str(list(array.shape)) for array in feeds.values())
             raise InputError(f"the reference cannot run on an input of {shapes}: {one_line(error)}") from error
+
+    def forward_on_device(self, feeds: dict[str, DeviceArray]) -> list[DeviceArray]:
+        """A PyTorch reference's outputs, left where they are."""
+        return self._forward(feeds)
 
     @cached_property
     def _forward(self) -> Forward:

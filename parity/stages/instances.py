@@ -50,6 +50,10 @@ class InstancePipeline(DetectionPipeline):
         """The boxes' loss and the masks' together, so that either alone can fail a target."""
         boxes = super().agreement(reference, target)
         masks = self._mask_agreement(match(first(reference["nms"]), first(target["nms"])), reference, target)
+        return self.joined(boxes, masks)
+
+    @staticmethod
+    def joined(boxes: Agreement, masks: Agreement) -> Agreement:
         # A box that is lost takes its mask with it; what is left of the weight is the masks' to lose.
         cost = boxes.cost + masks.loss * (boxes.weight - boxes.cost)
         return Agreement(cost=cost, weight=boxes.weight, counts=boxes.counts, parts={"boxes": boxes, "masks": masks})
@@ -69,6 +73,10 @@ class InstancePipeline(DetectionPipeline):
     def stakes(self, sample: Sample, reference: Trace, target: Trace) -> Array:
         """The boxes' rows, then one of NaN that ends in the masks' cost and weight."""
         rows, masks = super().stakes(sample, reference, target), self.agreement(reference, target).parts["masks"]
+        return self.with_masks(rows, masks)
+
+    @staticmethod
+    def with_masks(rows: Array, masks: Agreement) -> Array:
         return np.vstack([rows, [*[np.nan] * (rows.shape[1] - 2), masks.cost, masks.weight]])
 
     def expected_drop(self, stakes: Array) -> float:

@@ -28,6 +28,14 @@ class _LoadedEngine(Engine):
     def run(self, feeds: Tensors) -> Tensors:
         return {name: to_numpy(tensor) for name, tensor in self.runner(feeds).items()}
 
+    def run_on_device(self, feeds: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+        """Valid until the next run."""
+        return self.runner(feeds)
+
+    def batch_for(self, images: int) -> int:
+        shapes = next(iter(self.runner.ranges.values()))
+        return max(shapes.min[0], min(shapes.max[0], images))
+
     def layer_info(self) -> dict[str, LayerInfo]:
         return layers.by_node(self.runner.layers)
 

@@ -1,0 +1,113 @@
+"""Scoring a detector's boxes."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import ClassVar
+
+import numpy as np
+from hotcoco.primitives import bbox_iou
+from msgspec.structs import replace
+
+from parity.accuracy.coco import Table, evaluate
+from parity.accuracy.metric import Kept, Metric, Scores
+from parity.compare import expected_ap
+from parity.compare.detections import match
+from parity.core import cache
+from parity.core.case import Case
+from parity.core.errors import InputError
+from parity.core.results import Agreement
+from parity.core.tensors import Array, Sample, Trace, first
+from parity.io.labels import Labels, Objects
+from parity.io.labels_coco import read_coco
+from parity.io.labels_yolo import read_yolo
+from parity.stages.detection import DetectionPipeline
+
+
+class BoxMetric(Metric):
+    """Keeps rows of x1, y1, x2, y2, score and class, in source pixels."""
+
+    figures: ClassVar[tuple[str, ...]] = ("mAP50-95", "mAP50")
+    demo_labels = "annotations.json"
+    glimpsed = 0.01
+    with_masks = False
+
+    def __init__(self, pipeline: DetectionPipeline, case: Case) -> None:
+        super().__init__(pipeline, case)
+        self.classes = pipeline.head.classes
+        self.noticed = max(case.decode.score_threshold, 0.1)
+
+    def evaluation_case(self) -> Case:
+        gate = self.case.gate
+        decode = replace(self.case.decode, score_threshold=gate.score_threshold, multi_label=gate.multi_label)
+        return replace(self.case, decode=decode)
+
+    def read_labels(self, source: Path, images: Mapping[str, Path]) -> Labels[Objects]:
+        read = read_yolo if source.is_dir() or source.suffix.lower() in (".yaml", ".yml") else read_coco
+        labels = read(source, images, self.case.names, self.classes, self.with_masks)
+        if not any((truth.rows[:, 6] == 0).any() for truth in labels.truths.values()):
+            raise InputError(f"{source}: there is no labelled object in these images")
+        return labels
+
+    def digest(self, truth: Objects) -> str:
+        return cache.digest(truth.rows, truth.outlines)
+
+    def keep(self, sample: Sample, trace: Trace) -> Kept:
+        return self.keep_rows(sample.size, first(trace["restore"]))
+
+    def keep_rows(self, size: tuple[int, int], rows: Array) -> Kept:
+        return Kept.of(size, rows[self.usable(rows), :6])
+
+    def usable(self, rows: Array) -> Array:
+        """A broken target's rows may hold NaN or no class at all. They are no detections."""
+        return np.isfinite(rows[:, :6]).all(1) & (rows[:, 5] >= 0) & (rows[:, 5] < self.classes)
+
+    def score(self, results: Mapping[str, Kept], labels: Labels[Objects], weights: Array | None = None) -> Scores:
+        return evaluate(*self.tables(results, labels), [kept.size for kept in results.values()], self.names, weights)
+
+    def tables(self, results: Mapping[str, Kept], labels: Labels[Objects]) -> tuple[Table, Table]:
+        """The objects and the detections, as the evaluator takes them."""
+        truths = [fitted(labels, name, kept.size).rows for name, kept in results.items()]
+        counts = [len(kept.rows(6)) for kept in results.values()]
+        rows = np.concatenate([kept.rows(6) for kept in results.values()])
+        rows[:, 2:4] = np.maximum(rows[:, 2:4] - rows[:, :2], 0)
+        near, start = np.zeros(len(rows), bool), 0
+        for truth, count in zip(truths, counts, strict=True):
+            if count and len(truth):
+                own = rows[start : start + count]
+                overlap = bbox_iou(own[:, :4].astype(np.float64), truth[:, :4], truth[:, 6] > 0)
+                near[start : start + count] = ((overlap > 0.499) & (own[:, 5:] == truth[:, 5])).any(1)
+            start += count
+        images, objects = np.arange(len(results), dtype=np.int32), np.concatenate(truths)
+        owners = images.repeat([len(truth) for truth in truths])
+        return (
+            Table(owners, objects[:, 5].astype(np.int32), objects[:, :4], objects[:, 4], objects[:, 6] > 0),
+            Table(images.repeat(counts), rows[:, 5].astype(np.int32), rows[:, :4], rows[:, 4], near),
+        )
+
+    def agreement(self, reference: Kept, target: Kept) -> Agreement:
+        threshold = self.case.decode.score_threshold
+        return match(_above(reference, threshold), _above(target, threshold)).agreement(threshold)
+
+    def presence(self, kept: Kept) -> Array:
+        rows, best = kept.rows(6), np.zeros(self.classes, np.float32)
+        np.maximum.at(best, rows[:, 5].astype(np.intp), rows[:, 4])
+        return best
+
+    def stakes(self, reference: Kept, target: Kept) -> Array:
+        return expected_ap.stakes(*(_above(kept, expected_ap.LOWEST_SCORE) for kept in (reference, target)))
+
+
+def _above(kept: Kept, score: float) -> Array:
+    rows = kept.rows(6)
+    return rows[rows[:, 4] > score]
+
+
+def fitted(labels: Labels[Objects], name: str, size: tuple[int, int]) -> Objects:
+    truth = labels.truths[name].in_pixels(size)
+    if truth.size not in (None, size):
+        assert truth.size
+        raise InputError(
+            f"{labels.source}: it gives {name} as {truth.size[1]}x{truth.size[0]}, but the image, upright, is "
+            f"{size[1]}x{size[0]}; it was resized or turned after it was labelled"
+        )
+    return truth

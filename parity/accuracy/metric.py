@@ -1,0 +1,139 @@
+"""What a kind of pipeline is scored by."""
+
+from abc import ABC, abstractmethod
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, ClassVar
+
+import numpy as np
+from msgspec import Struct
+
+from parity.core import cache
+from parity.core.case import Case
+from parity.core.results import Agreement
+from parity.core.tensors import Array, Sample, Trace
+from parity.io.labels import Labels
+from parity.stages.base import Pipeline
+
+
+class Kept(Struct, array_like=True, gc=False):
+    """All that is held of one side's results on one image."""
+
+    size: tuple[int, int]
+    table: bytes
+    """Rows of float32, which mean what the metric says."""
+    blobs: tuple[bytes, ...] = ()
+    """Compressed masks."""
+
+    @classmethod
+    def of(cls, size: tuple[int, int], rows: Array, blobs: Sequence[bytes] = ()) -> "Kept":
+        return cls(size, rows.astype(np.float32, copy=False).tobytes(), tuple(blobs))
+
+    def rows(self, columns: int) -> Array:
+        return np.frombuffer(self.table, np.float32).reshape(-1, columns)
+
+
+@dataclass(frozen=True)
+class Score:
+    value: float
+    draws: Array | None = None
+    """The same figure on each resampling of the images; NaN where that leaves nothing to score."""
+    count: int = 0
+    images: int = 0
+    """How many images bear on it."""
+
+
+@dataclass
+class Scores:
+    """One side's figures, by name."""
+
+    figures: dict[str, Score]
+    """The headline first. Those with draws are held to the limit."""
+    sizes: dict[str, Score] = field(default_factory=dict)
+    classes: dict[str, Score] = field(default_factory=dict)
+
+    @property
+    def headline(self) -> float:
+        return next(iter(self.figures.values())).value
+
+
+class Metric(ABC):
+    """Scores the results of one type of pipeline."""
+
+    figures: ClassVar[tuple[str, ...]]
+    """The names of its figures, the headline first."""
+    demo_labels: ClassVar[str]
+    """Where the labels lie in a folder of generated scenes."""
+    noticed: float
+    """The `presence` at which the reference has clearly found a class."""
+    glimpsed: float
+    """The same, for a class that the labels bear out."""
+    classes: int
+
+    def __init__(self, pipeline: Pipeline, case: Case) -> None:
+        self.pipeline, self.case = pipeline, case
+
+    @property
+    def names(self) -> list[str]:
+        """A distinct name for each class."""
+        given = self.case.names
+        if len(given) != self.classes:
+            return [f"class {index}" for index in range(self.classes)]
+        uses = Counter(given)
+        return [name if uses[name] == 1 else f"{name} ({index})" for index, name in enumerate(given)]
+
+    @property
+    def chance(self) -> float:
+        """A reference that scores no more than this does not fit the labels."""
+        return 0.02
+
+    def evaluation_case(self) -> Case:
+        """The conventions under which accuracy is measured."""
+        return self.case
+
+    @abstractmethod
+    def read_labels(self, source: Path, images: Mapping[str, Path]) -> Labels[Any]: ...
+
+    def digest(self, truth: Any) -> str:
+        """A hash of one image's labels."""
+        return cache.digest(truth)
+
+    @abstractmethod
+    def keep(self, sample: Sample, trace: Trace) -> Kept:
+        """What scoring needs of a finished trace."""
+
+    @abstractmethod
+    def score(self, results: Mapping[str, Kept], labels: Labels[Any], weights: Array | None = None) -> Scores:
+        """`weights` is `[images, draws]`: how often each image occurs in each resampling."""
+
+    @abstractmethod
+    def agreement(self, reference: Kept, target: Kept) -> Agreement: ...
+
+    @abstractmethod
+    def presence(self, kept: Kept) -> Array:
+        """For each class, how strongly it shows in this image, from 0 to 1."""
+
+    @abstractmethod
+    def stakes(self, reference: Kept, target: Kept) -> Array:
+        """Rows from which `expected_drop` estimates the loss of accuracy without labels."""
+
+    def expected_drop(self, stakes: Array) -> float:
+        return self.pipeline.expected_drop(stakes)
+
+
+def mean_of(scores: Sequence[Score], resampled: bool = True) -> Score:
+    """The mean over classes. In each draw, a class with nothing to score is left out."""
+    if not scores:
+        return Score(0.0)
+    value = float(np.mean([score.value for score in scores]))
+    if not resampled or scores[0].draws is None:
+        return Score(value)
+    draws = np.array([score.draws for score in scores])
+    return Score(value, ratio(np.nansum(draws, 0), np.isfinite(draws).sum(0)))
+
+
+def ratio(part: Array, whole: Array) -> Array:
+    """NaN where `whole` is zero."""
+    return part / np.where(whole > 0, whole, np.nan)

@@ -1,0 +1,48 @@
+"""A pipeline with no metric of its own, which is scored by its agreement with the reference alone."""
+
+import io
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from parity.accuracy.metric import Kept, Metric, Scores
+from parity.core.errors import InputError
+from parity.core.results import Agreement
+from parity.core.tensors import Array, Sample, Trace
+from parity.io.labels import Labels
+
+
+class OutputMetric(Metric):
+    """Keeps the output of every stage from the engine on, since any of them may be what the pipeline compares."""
+
+    figures = ()
+    demo_labels = ""
+    classes = 0
+
+    def read_labels(self, source: Path, images: Mapping[str, Path]) -> Labels[Any]:
+        raise InputError(f"{source}: {self.case.family} has no metric that takes labels; leave --labels out")
+
+    def keep(self, sample: Sample, trace: Trace) -> Kept:
+        files = [io.BytesIO() for _ in self.pipeline.order[1:]]
+        for file, stage in zip(files, self.pipeline.order[1:], strict=True):
+            np.savez(file, allow_pickle=False, **trace[stage])
+        return Kept((0, 0), b"", tuple(file.getvalue() for file in files))
+
+    def score(self, results: Mapping[str, Kept], labels: Labels[Any], weights: Array | None = None) -> Scores:
+        raise InputError(f"{self.case.family} has no metric that takes labels")
+
+    def agreement(self, reference: Kept, target: Kept) -> Agreement:
+        return self.pipeline.agreement(self._trace(reference), self._trace(target))
+
+    def presence(self, kept: Kept) -> Array:
+        return np.zeros(0)
+
+    def stakes(self, reference: Kept, target: Kept) -> Array:
+        blank = Sample("", Path(), np.empty((0, 0, 0), np.uint8))
+        return self.pipeline.stakes(blank, self._trace(reference), self._trace(target))
+
+    def _trace(self, kept: Kept) -> Trace:
+        stages = zip(self.pipeline.order[1:], kept.blobs, strict=True)
+        return {stage: dict(np.load(io.BytesIO(blob))) for stage, blob in stages}

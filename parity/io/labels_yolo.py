@@ -1,0 +1,79 @@
+"""YOLO labels: a text file for each image, with a box or a polygon on each line."""
+
+import re
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+import numpy as np
+
+from parity.core.errors import InputError
+from parity.io.labels import Labels, Objects, beside_images, classes_by_name, files_in, pair_with_images, plural
+from parity.io.samples import read_data_set
+from parity.io.text import read_text
+
+_MARGIN = 0.5
+"""Tools let a box reach past the image's edge; a value further out than this is in pixels."""
+
+
+def read_yolo(
+    source: Path, images: Mapping[str, Path], names: Sequence[str], classes: int, masks: bool = False
+) -> Labels[Objects]:
+    """`source` is a folder or a data set YAML. An image with no file shows nothing, as in Ultralytics."""
+    index = {number: number for number in range(classes)}
+    if source.suffix.lower() in (".yaml", ".yml") and not source.is_dir():
+        entries = beside_images(images, "labels", ".txt")
+        index = _renumbered(source, names) or index
+    else:
+        entries = files_in(source, ".txt")
+    files = pair_with_images(source, entries, images)
+    truths = {name: _read_file(files.get(name), index, classes, masks) for name in images}
+    bare = len(images) - len(files)
+    notes = [f"no label file for {plural(bare, 'image')}: taken to show nothing"] if bare else []
+    return Labels(str(source), truths, notes)
+
+
+def _renumbered(file: Path, names: Sequence[str]) -> dict[int, int] | None:
+    """A data set may list the model's classes in another order, or only some of them."""
+    listed = read_data_set(file).get("names")
+    theirs = listed if isinstance(listed, dict) else dict(enumerate(listed if isinstance(listed, list) else ()))
+    index = classes_by_name(theirs, names)
+    return {int(key): value for key, value in index.items()} if len(index) == len(theirs) else None
+
+
+def _read_file(path: Path | None, index: dict[int, int], classes: int, masks: bool) -> Objects:
+    rows, outlines = [], []
+    for number, line in enumerate(read_text(path).splitlines() if path else (), 1):
+        where = f"{path}, line {number}"
+        try:
+            values = _numbers(line)
+        except ValueError:
+            raise InputError(f"{where}: {line.strip()[:60]!r} is not a row of numbers") from None
+        if not values:
+            continue
+        label, *points = values
+        if len(points) != 4 and (len(points) < 6 or len(points) % 2):
+            raise InputError(f"{where}: {len(values)} values; expected a class, then a box or a polygon's points")
+        if not all(-_MARGIN <= value <= 1 + _MARGIN for value in points):
+            raise InputError(f"{where}: coordinates must be fractions of the image's sides, from 0 to 1")
+        if label not in index:
+            raise InputError(f"{where}: class {label:g} is not one of the model's {classes}, which start at 0")
+        if len(points) == 4:
+            width, height = points[2:]
+            left, top = points[0] - width / 2, points[1] - height / 2
+        else:
+            left, top = min(points[::2]), min(points[1::2])
+            width, height = max(points[::2]) - left, max(points[1::2]) - top
+        if width < 0 or height < 0:
+            raise InputError(f"{where}: a box with a negative side")
+        rows.append((left, top, width, height, width * height, index[int(label)], 0))
+        outlines.append([points] if len(points) > 4 else None)
+    return Objects(np.array(rows, np.float64).reshape(-1, 7), outlines if masks else [], relative=True)
+
+
+def _numbers(line: str) -> list[float]:
+    """Where spaces or semicolons part the values, a comma within one is a decimal comma."""
+    line = line.partition("#")[0].replace('"', "")
+    words = [word.strip(",") for word in line.replace(";", " ").split()]
+    if len(words) < 5:
+        words = re.split(r"[\s,;]+", line)
+    return [float(word.replace(",", ".")) for word in words if word]

@@ -1,0 +1,94 @@
+"""The gate's results for a terminal, and as JUnit."""
+
+from collections.abc import Iterator
+from xml.etree.ElementTree import Element, SubElement, indent, tostring
+
+from rich import box
+from rich.console import Console
+from rich.table import Table
+
+from parity.core.accuracy import Accuracy, Figure
+from parity.core.results import Results, Target
+from parity.report.terminal import finding_title, plain
+
+COLUMNS = "target", "figure", "reference", "value", "drop", "interval"
+
+_STYLES = {"pass": "green", "fail": "bold red", "undecided": "bold yellow"}
+_LISTED = 3
+
+
+def cells(figure: Figure) -> list[str]:
+    interval = "{:.4f} to {:.4f}".format(*map(_rounded, figure.interval)) if figure.interval else ""
+    return [figure.name, f"{figure.reference:.4f}", f"{figure.value:.4f}", f"{_rounded(figure.drop):.4f}", interval]
+
+
+def _rounded(value: float) -> float:
+    return round(value, 4) + 0.0  # Without the sign of a negative zero.
+
+
+def remarks(accuracy: Accuracy) -> Iterator[str]:
+    """What a reader wants next, after the figures."""
+    if len(accuracy.waterfall) > 1:
+        yield "drop by stage: " + ", ".join(f"{step.stage} {_rounded(step.drop):.4f}" for step in accuracy.waterfall)
+    if accuracy.decision != "pass":
+        for title, figures in (("by size", accuracy.sizes), ("worst classes", accuracy.classes[:_LISTED])):
+            if figures:
+                yield f"{title}: " + ", ".join(f"{one.name} {one.reference:.3f} to {one.value:.3f}" for one in figures)
+        if accuracy.changed:
+            yield "changed most: " + ", ".join(f"{one.name} ({one.summary})" for one in accuracy.changed[:_LISTED])
+    if accuracy.baseline:
+        yield f"baseline: {accuracy.baseline.summary}"
+
+
+def show_gate(console: Console, results: Results) -> None:
+    gated = [(target, target.accuracy) for target in results.targets if target.accuracy]
+    if not gated:
+        return
+    table = Table(*COLUMNS, box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
+    for column in table.columns:
+        column.overflow = "fold"
+    for target, accuracy in gated:
+        for place, figure in enumerate(accuracy.figures):
+            name = "" if place else target.name + ("*" if target.emulated else "")
+            table.add_row(plain(name), *(plain(cell, _STYLES.get(figure.decision or "", "")) for cell in cells(figure)))
+    console.print(table)
+    for target, accuracy in gated:
+        for remark in remarks(accuracy):
+            console.print(plain(f"{target.name}: {remark}"), soft_wrap=True)
+
+
+def junit(results: Results) -> bytes:
+    """A test case for each target. An undecided gate is an error, so that no reader of the file takes it for a pass."""
+    suite = Element("testsuite", name="parity gate", time=str(results.provenance.seconds))
+    for target in results.targets:
+        _add_case(suite, results, target)
+    if results.verdict == "error" and not any(target.status == "error" for target in results.targets):
+        case = SubElement(suite, "testcase", classname="parity", name="gate")
+        SubElement(case, "error", message=_text(results.reason))
+    paths = {"tests": "testcase", "failures": "*/failure", "errors": "*/error", "skipped": "*/skipped"}
+    suite.attrib |= {name: str(len(suite.findall(path))) for name, path in paths.items()}
+    root = Element("testsuites")
+    root.append(suite)
+    indent(root)
+    return tostring(root, "utf-8", xml_declaration=True) + b"\n"
+
+
+def _add_case(suite: Element, results: Results, target: Target) -> None:
+    case = SubElement(suite, "testcase", classname="parity", name=_text(f"accuracy[{target.name}]"))
+    if target.accuracy:
+        properties = SubElement(case, "properties")
+        for figure in target.accuracy.figures:
+            SubElement(properties, "property", name=figure.name, value=f"{figure.value:.4f}")
+            SubElement(properties, "property", name=f"reference {figure.name}", value=f"{figure.reference:.4f}")
+    if tag := {"fail": "failure", "error": "error", "skip": "skipped"}.get(target.status):
+        lines = [
+            f"{finding_title(one)} {one.message}. {one.fix}" for one in results.findings if one.target == target.name
+        ]
+        lines += remarks(target.accuracy) if target.accuracy else ()
+        message = target.reason or (target.stages[-1].summary if target.stages else "")
+        SubElement(case, tag, message=_text(message)).text = "\n".join(map(_text, lines))
+
+
+def _text(text: str) -> str:
+    """XML cannot hold control characters, nor the surrogates of a file name that is not UTF-8."""
+    return plain(text).plain.encode(errors="replace").decode()

@@ -1,0 +1,34 @@
+"""Writing the gate's files for CI: junit.xml and summary.md."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from parity.core.errors import ParityError, one_line
+from parity.core.paths import write_atomically
+from parity.core.results import Results
+from parity.io.out import OutFolder
+from parity.report.gate import junit
+from parity.report.markdown import markdown
+
+
+@contextmanager
+def summarising(
+    folder: Path, junit_copy: str | Path | None = None, markdown_copy: str | Path | None = None
+) -> Iterator[Callable[[Results], Results]]:
+    """Yields the function that writes them. Until then they report an error, so a killed run leaves no old pass."""
+    out = OutFolder(folder)
+    files = [(out.claim("junit.xml"), junit_copy), (out.claim("summary.md"), markdown_copy)]
+
+    def summarise(results: Results) -> Results:
+        for paths, content in zip(files, (junit(results), markdown(results).encode(errors="replace")), strict=True):
+            for path in filter(None, paths):
+                write_atomically(Path(path).expanduser(), content)
+        return results
+
+    summarise(Results(verdict="error", reason="the run did not finish"))
+    try:
+        yield summarise
+    except ParityError as error:
+        summarise(Results(verdict="error", reason=one_line(error)))
+        raise

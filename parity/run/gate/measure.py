@@ -1,0 +1,141 @@
+"""Running images through the reference's pipeline, a target's, or a mix of the two."""
+
+import sys
+import threading
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager
+from typing import TypeAlias, TypeVar
+
+import numpy as np
+
+from parity.accuracy.metric import Kept
+from parity.core.devices import cores, gpu_missing
+from parity.core.errors import InputError
+from parity.core.tensors import Sample, Tensors, Trace
+from parity.graph.session import threads_per_session
+from parity.run.gate.data import GateData
+from parity.run.plan import TargetPlan
+from parity.run.reference import Reference
+from parity.run.target import Deployment, open_target
+
+T = TypeVar("T")
+U = TypeVar("U")
+
+Side: TypeAlias = tuple[str, ...]
+"""The stages that are the target's own; the others are the reference's."""
+
+REFERENCE: Side = ()
+
+Work: TypeAlias = tuple[str, tuple[Side, ...]]
+"""An image's name, and the sides to run it through."""
+
+Runner: TypeAlias = Callable[[Iterable[Work]], Iterator[list[Kept]]]
+
+_MOST_LANES = 4
+"""Whole images side by side use cores better than threads within an operator, but each lane holds a model."""
+
+
+class Measurer:
+    """One target, open beside the reference."""
+
+    def __init__(self, data: GateData, plan: TargetPlan | None) -> None:
+        self.data, self.plan = data, plan
+        self._lanes = min(cores(), _MOST_LANES)
+        self._lane, self._copying = threading.local(), threading.Lock()
+        self.side: Side = REFERENCE
+        if plan:
+            with self._sharing_cores(plan.backend == "onnxruntime"):
+                backend, self.engine, self.target = open_target(data.reference, plan)
+                stages = ("engine",) if data.case.gate.engine_only else plan.stages
+                self.deployment = Deployment(data.evaluated, backend, self.engine, stages)
+            self.side = tuple(
+                name for name in data.evaluated.pipeline.order if name in ("engine", *self.deployment.own)
+            )
+
+    def runner(self, side: Side) -> Runner:
+        """Sides that share a runner share one reading of each image, and their common stages."""
+        in_lanes = self.plan is not None and self.plan.backend == "onnxruntime" and self.engine.device == "cpu"
+        if gpu_missing():
+            return self._side_by_side if in_lanes or not side else self._in_turn
+        if in_lanes and "engine" in side:
+            return self._side_by_side
+        from parity.run.gate.batches import can_batch
+
+        return self._in_batches if can_batch(self, side) else self._in_turn
+
+    def _side_by_side(self, work: Iterable[Work]) -> Iterator[list[Kept]]:
+        with self._sharing_cores():
+            yield from ahead(lambda one: self._keep(self._read(one[0]), one[1], self._own_copy), work, self._lanes)
+
+    def _in_turn(self, work: Iterable[Work]) -> Iterator[list[Kept]]:
+        """For runtimes that serve one thread. Images are still read ahead."""
+        for sample, sides in ahead(lambda one: (self._read(one[0]), one[1]), work, self._lanes):
+            yield self._keep(sample, sides, lambda: self.data.evaluated)
+
+    def _in_batches(self, work: Iterable[Work]) -> Iterator[list[Kept]]:
+        from parity.run.gate.batches import Batches
+
+        return Batches(self).run(work)
+
+    def _read(self, name: str) -> Sample:
+        return self.data.reference.samples.named(name)
+
+    def _keep(self, sample: Sample, sides: Sequence[Side], reference: Callable[[], Reference]) -> list[Kept]:
+        pipeline, kept = self.data.evaluated.pipeline, []
+        done: dict[tuple[bool, ...], Tensors] = {}
+        for side in sides:
+            trace: Trace = {}
+            for name in pipeline.order:
+                path = tuple(stage in side for stage in (*trace, name))
+                if path not in done:
+                    with np.errstate(all="ignore"):  # A broken model's outputs may be infinite.
+                        if name in side:
+                            done[path] = self.deployment.run_stage(name, sample, trace)
+                        elif name == "engine":
+                            done[path] = reference().forward(trace[pipeline.before.name])
+                        else:
+                            done[path] = pipeline.stages[name].reference(sample, trace)
+                    if name == "engine" and not side and not all(np.isfinite(a).all() for a in done[path].values()):
+                        raise InputError(f"the reference's own output is NaN or infinite on {sample.path}")
+                trace[name] = done[path]
+            kept.append(self.data.metric.keep(sample, trace))
+        return kept
+
+    def _own_copy(self) -> Reference:
+        """A module may hold state between its layers, so threads never share one."""
+        if not hasattr(self._lane, "reference"):
+            with self._copying, threads_per_session(cores() // self._lanes):
+                self._lane.reference = self.data.evaluated.variant(own_model=True)
+                self._share_torch()
+        return self._lane.reference
+
+    def _share_torch(self) -> None:
+        if torch := sys.modules.get("torch"):
+            torch.set_num_threads(cores() // self._lanes)
+
+    @contextmanager
+    def _sharing_cores(self, wanted: bool = True) -> Iterator[None]:
+        before = sys.modules["torch"].get_num_threads() if "torch" in sys.modules else cores()
+        try:
+            with threads_per_session(cores() // self._lanes if wanted else 0):
+                self._share_torch()
+                yield
+        finally:
+            if torch := sys.modules.get("torch"):
+                torch.set_num_threads(before)
+
+
+def ahead(function: Callable[[T], U], items: Iterable[T], threads: int, depth: int = 0) -> Iterator[U]:
+    """`map` on threads, in order, with only a few results waiting at a time so that memory stays flat."""
+    pool, waiting = ThreadPoolExecutor(threads), deque[Future[U]]()
+    try:
+        for item in items:
+            waiting.append(pool.submit(function, item))
+            if len(waiting) > (depth or 2 * threads):
+                yield waiting.popleft().result()
+        while waiting:
+            yield waiting.popleft().result()
+    finally:
+        pool.shutdown(cancel_futures=True)

@@ -1,0 +1,95 @@
+"""A gate from start to finish."""
+
+from collections.abc import Iterable
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+
+from parity.accuracy.baseline import read_baseline, write_baseline
+from parity.core.accuracy import BaselineComparison
+from parity.core.errors import InputError
+from parity.core.results import Results
+from parity.run.execute import Run
+from parity.run.gate.check import STAGE, check_gate
+from parity.run.gate.data import GateData
+from parity.run.gate.measure import REFERENCE, Measurer
+from parity.run.gate.shards import collect, forget_run
+from parity.run.job import Job
+from parity.run.reference import Reference
+from parity.run.target import Outcome
+
+DEMO_SCENES = 400
+"""What it takes to tell the bundled models' INT8 from the default limit."""
+
+
+class GateRun(Run):
+    def __init__(self, job: Job, guarded: bool = False, update_baseline: bool = False) -> None:
+        case = job.case
+        if case.images is None and case.weights is None and case.limit is None:
+            job = replace(job, options=job.options | {"limit": DEMO_SCENES})
+        super().__init__(job, partial(check_gate, updating=update_baseline), guarded)
+        self._updating = update_baseline
+        self._baseline = Path(case.baseline).expanduser() if case.baseline else None
+
+    def require_usable(self) -> None:
+        if self.job.case.dumps or self.job.case.candidates:
+            raise InputError("the gate runs each target itself; check dumps and candidates with `parity run`")
+        if self._updating and not self._baseline:
+            raise InputError("--update-baseline needs --baseline FILE")
+        if self._baseline and (self._baseline.exists() or not self._updating):
+            read_baseline(self._baseline)
+
+    def clear(self) -> None:
+        super().clear()
+        self.require_usable()
+
+    def describe(self) -> Results:
+        results = super().describe()
+        results.stages = self.worker.run(_order)
+        results.notes += self.notes()
+        return results
+
+    def notes(self) -> list[str]:
+        """Reads the labels, so that bad ones are refused before any target is built."""
+        return self.worker.run(_notes)
+
+    def prepare(self) -> None:
+        """Run the reference now, so that processes which share the targets do not each run it."""
+        self.worker.run(_prepare)
+
+    def finish(self, results: Results, outcomes: Iterable[Outcome]) -> Results:
+        results = super().finish(results, outcomes)
+        checked = {stage.name for target in results.targets if target.accuracy for stage in target.stages}
+        results.stages = [name for name in results.stages if name in checked]
+        return self.conclude(results)
+
+    def conclude(self, results: Results) -> Results:
+        """The run is complete: nothing is left to resume, and its figures may become the baseline."""
+        results.stages.append(STAGE)
+        if complete := all(target.accuracy or target.status == "skip" for target in results.targets):
+            forget_run(self.job)
+        if not self._updating or self._baseline is None:
+            return results
+        measured = {target.name: target.accuracy for target in results.targets if target.accuracy}
+        if results.verdict == "fail" or not complete or not measured:
+            results.notes.append(f"{self._baseline} was not written, since a target failed or did not run")
+            return results
+        write_baseline(self._baseline, measured)
+        for accuracy in measured.values():
+            summary = f"wrote {self._baseline}"
+            accuracy.baseline = BaselineComparison(path=str(self._baseline), status="updated", summary=summary)
+        return results
+
+
+def _order(reference: Reference) -> list[str]:
+    return reference.pipeline.order
+
+
+def _notes(reference: Reference) -> list[str]:
+    labels = GateData.of(reference).labels
+    return labels.notes if labels else ["no labels: each drop is estimated from agreement with the reference"]
+
+
+def _prepare(reference: Reference) -> None:
+    data = GateData.of(reference)
+    collect(Measurer(data, None), [REFERENCE], data.samples.names)

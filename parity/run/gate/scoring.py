@@ -1,0 +1,41 @@
+"""Accuracy outside a gate: of any network, on a few labelled images."""
+
+from collections.abc import Callable, Mapping
+from typing import TypeAlias
+
+import numpy as np
+
+from parity.accuracy.metric import Kept
+from parity.core.progress import track
+from parity.core.tensors import Tensors
+from parity.io.samples import Samples
+from parity.run.gate.data import GateData
+from parity.run.reference import Reference
+
+Network: TypeAlias = Callable[[Tensors], Tensors]
+
+
+def score(
+    reference: Reference, samples: Samples, networks: Mapping[str, Network | None]
+) -> tuple[str, dict[str, float]] | None:
+    """The headline figure's name, and its value for each network between the reference's stages.
+
+    `None` stands for the reference's own network. There is no result unless the case has `labels`.
+    """
+    if reference.case.labels is None:
+        return None
+    data = GateData(reference.variant(samples=samples))
+    assert data.labels
+    pipeline = data.evaluated.pipeline
+    results: dict[str, dict[str, Kept]] = {name: {} for name in networks}
+    for sample in track("scoring", data.samples):
+        feeds = reference.feeds(sample)
+        for name, network in networks.items():
+            with np.errstate(all="ignore"):
+                trace = {pipeline.before.name: feeds, "engine": (network or reference.outputs)(feeds)}
+                results[name][sample.name] = data.metric.keep(sample, pipeline.finish(sample, trace))
+    values = {name: data.metric.score(kept, data.labels).headline for name, kept in results.items()}
+    for name, network in networks.items():
+        if network is None:
+            data.require_fit(values[name])
+    return data.metric.figures[0], values
