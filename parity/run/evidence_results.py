@@ -48,7 +48,7 @@ def _instances(pipeline: InstancePipeline, photo: Photo, sample: Sample, right: 
             if box and mask is not None:
                 box.outline = _outline(mask, placement)
         if masks[0] is not None and masks[1] is not None:
-            found.mask_iou = round(mask_iou(masks[0], masks[1]), 3)
+            found.mask_iou = round(float(mask_iou(masks[0], masks[1])), 3)
             found.change = "reshaped" if found.change == "kept" and found.mask_iou < MOVED_IOU else found.change
     photo.detections.sort(key=lambda found: found.change == "kept")
 

@@ -25,7 +25,9 @@ function drawImages(host, { images, imageCount }) {
   const list = html("details", { open: pictured.length || images.length > 10 ? null : "" }, html("summary", {}, title), table(
     [["Image"], ["Changes"], ["Differs by", "figure"]], images.map((image) => [image.name, image.summary, differs(image)])));
   const strip = html("div", { class: "strip", role: "group", "aria-label": "The worst images" }, buttons);
-  const lead = html("p", { class: "note" }, `The ${pictured.length} that changed most, of ${count(imageCount)}.`);
+  const lead = html("p", { class: "note" }, pictured.length < imageCount
+    ? `The ${pictured.length} that changed most, of ${count(imageCount)}.`
+    : "Most changed first.");
   fill(host, pictured.length > 1 && [lead, strip], pictured.length > 0 && viewer, list);
   if (pictured.length) show(pictured[0]);
 }

@@ -50,7 +50,7 @@ function boxes({ detections, size: [height, width] }, side) {
     // In a crowd, labels would hide each other and the boxes; the table has them all.
     if (taken.some(([left, top]) => Math.abs(left - x) < 0.17 && Math.abs(top - y) < 0.05)) return null;
     taken.push([x, y]);
-    const change = side === "actual" && found.change !== "kept" ? `${found.change} ` : "";
+    const change = side === "actual" && ["lost", "new", "moved"].includes(found.change) ? `${found.change} ` : "";
     const text = `${change}${className(box.label)}${found[side] ? ` ${box.score.toFixed(2)}` : ""}`;
     const place = x > 0.8 ? `right: ${Math.max(0, 100 - (100 * box.corners[2]) / width)}%` : `left: ${100 * x}%`;
     return html("span", { class: found.change, style: `${place}; top: max(0px, ${100 * y}% - 14px)` }, text);
