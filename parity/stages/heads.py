@@ -100,7 +100,7 @@ class AnchorHead(Head):
 
         boxes, scores = [], []
         for output, grid, stride, anchors in zip(outputs, self.grids, self.strides, self.anchors, strict=True):
-            logits = self._by_anchor(output, grid, len(anchors))
+            logits = self.by_anchor(output, grid, len(anchors))
             squashed, prior = logits.sigmoid(), logits.new_tensor(anchors).view(-1, 1, 2)
             if self.formula == "exp":
                 offset, size = squashed[..., :2], logits[..., 2:4].exp()
@@ -111,7 +111,7 @@ class AnchorHead(Head):
         joined = torch.cat(boxes, 1)
         return joined, torch.cat(scores, 1), joined[..., :0]
 
-    def _by_anchor(self, output: "Tensor", grid: tuple[int, ...], boxes: int) -> "Tensor":
+    def by_anchor(self, output: "Tensor", grid: tuple[int, ...], boxes: int) -> "Tensor":
         """`[B, n, h*w, 5+C]`."""
         area, values = grid[0] * grid[1], 5 + self.classes
         if self.layout == "nchw":
