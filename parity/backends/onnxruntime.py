@@ -11,7 +11,7 @@ from parity.backends.programs import program_graph
 from parity.core import cache
 from parity.core.case import QUANTISED, Precision
 from parity.core.devices import gpu_missing
-from parity.core.errors import UnsupportedError
+from parity.core.errors import ParityError, UnsupportedError
 from parity.core.tensors import Tensors
 from parity.graph.convert import emulate_rounding
 from parity.graph.lower import to_qdq
@@ -95,7 +95,10 @@ class OnnxRuntimeEngine(Engine):
         """Without VNNI, x86 kernels add pairs of products in 16 bits, which saturates."""
         if self.precision != "int8" or self._cuda:
             return None
-        exact = Session(self._deployed.model, entries={"session.x64quantprecision": "1"})
+        try:
+            exact = Session(self._deployed.model, entries={"session.x64quantprecision": "1"})
+        except ParityError:  # That option's own rewrite fails on some graphs.
+            return None
         pairs = (zip(self.run(one).values(), exact.run(one).values(), strict=True) for one in feeds)
         if all(np.array_equal(fast, right, equal_nan=True) for outputs in pairs for fast, right in outputs):
             return None

@@ -20,12 +20,14 @@ def score(
 ) -> tuple[str, dict[str, float]] | None:
     """The headline figure's name, and its value for each network between the reference's stages.
 
-    `None` stands for the reference's own network. There is no result unless the case has `labels`.
+    `None` stands for the reference's own network. There is no result unless the images have labels.
     """
-    if reference.case.labels is None:
+    case = reference.case
+    if not (case.labels or case.images is None or case.images.lower().endswith((".yaml", ".yml"))):
         return None
     data = GateData(reference.variant(samples=samples))
-    assert data.labels
+    if not data.labels:
+        return None
     pipeline = data.evaluated.pipeline
     results: dict[str, dict[str, Kept]] = {name: {} for name in networks}
     for sample in track("scoring", data.samples):
