@@ -20,6 +20,7 @@ __all__ = [
     "diff",
     "doctor",
     "gate",
+    "init",
     "layers",
     "load_results",
     "repair",
@@ -118,6 +119,13 @@ def study(model: str | Path | None = None, *, guarded: bool = False, **options: 
     from parity.run.repair_workshop import check_study
 
     return _publish(RepairRun(Job.of(model, **options), check_study, guarded))
+
+
+def init(weights: str | Path, out: str | Path | None = None, **options: Any) -> Path:
+    """Write a commented case file for a model, at `out` or as `<weights>.toml`. Never replaces a file."""
+    from parity.run.init import write_case
+
+    return write_case(str(weights), Path(out) if out else None, **options)
 
 
 def load_results(path: str | Path) -> Results:

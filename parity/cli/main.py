@@ -9,6 +9,7 @@ import typer
 
 from parity.cli.diff import diff
 from parity.cli.gate import gate
+from parity.cli.init import init
 from parity.cli.repair import repair, study
 from parity.cli.shared import conclude, console, with_case_options, work
 from parity.core.errors import ParityError, one_line
@@ -48,6 +49,7 @@ def layers(
 
 
 app.command()(diff)
+app.command()(init)
 app.command()(gate)
 app.command()(repair)
 app.command()(study)

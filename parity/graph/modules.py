@@ -94,6 +94,11 @@ def pair_modules(module: "torch.nn.Module", graph: Graph, feeds: Tensors) -> Mod
 def _fill_owners(graph: Graph, owners: dict[str, str]) -> None:
     """A tensor between calls belongs to the innermost module that holds the calls before and after it."""
     nodes = [node for node in graph.nodes if node.output[0] in graph.activations]
+    for node in nodes:  # A linear layer on a sequence exports as a MatMul, then an Add of its bias.
+        if node.op_type == "Add" and node.output[0] in owners and not graph.activations.issuperset(node.input):
+            for name in graph.activations.intersection(node.input) & graph.producer.keys():
+                if graph.producer[name].op_type == "MatMul":
+                    owners.setdefault(name, owners[node.output[0]])
     before: dict[str, str] = dict(owners)
     after: dict[str, str] = dict(owners)
     for node in nodes:

@@ -10,6 +10,7 @@ from parity.core.progress import track
 from parity.core.results import Coverage, Layer
 from parity.core.stats import Stats
 from parity.core.tensors import Tensors, to_numpy
+from parity.graph.attention import masked_scores
 from parity.graph.model import WEIGHTED
 from parity.graph.pairing import Pair
 from parity.run import limits
@@ -113,6 +114,7 @@ class _Judge:
     def __init__(self, reader: LayerReader, precision: Precision) -> None:
         self._reader, self.precision = reader, precision
         self._expected: dict[str, Stats] = {}
+        self._masked = masked_scores(reader.reference.graph)
         self._first: dict[str, Stats] = {}
 
     def learn(self, feeds: Tensors, seen: Seen, first: dict[str, Stats]) -> None:
@@ -132,6 +134,13 @@ class _Judge:
     def is_wrong(self, pair: Pair, accumulated: Stats, isolated: Stats | None) -> bool:
         stats = isolated or accumulated
         if stats.reference_peak > _MASK or (stats.reference_nonfinite and not isolated):
+            return False
+        # A product can make NaN of a mask's infinity; sums and choices cannot.
+        if (
+            self.precision == "fp16"
+            and pair.reference in self._masked
+            and not (pair.op == "Mul" and stats.actual_nonfinite)
+        ):
             return False
         if isolated and stats.actual_nonfinite and not stats.reference_nonfinite:
             return True
