@@ -22,9 +22,7 @@ LIMITS: dict[int, tuple[float, float]] = {
 }
 """The lowest and highest code of each type."""
 
-_BEFORE_RELU = frozenset(
-    {"Conv", "ConvTranspose", "Gemm", "MatMul", "Add", "Sum", "BatchNormalization", "InstanceNormalization"}
-)
+_NEVER_NEGATIVE = frozenset({"Abs", "Clip", "Exp", "HardSigmoid", "Relu", "Sigmoid", "Softmax", "Sqrt"})
 
 
 @dataclass(frozen=True, eq=False)
@@ -129,7 +127,7 @@ def folded_activation(graph: Graph, quantiser: Quantiser, reference: Graph | Non
     A range may also start at 0 because calibration saw nothing lower; the float `reference` tells the two apart.
     """
     maker = graph.producer.get(quantiser.source or "")
-    if maker is None or maker.op_type not in _BEFORE_RELU or quantiser.axis is not None or quantiser.range is None:
+    if maker is None or maker.op_type in _NEVER_NEGATIVE or quantiser.axis is not None or quantiser.range is None:
         return None
     low, high = (bound.item() for bound in quantiser.range)
     if low != 0:

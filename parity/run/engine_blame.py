@@ -100,9 +100,8 @@ class EngineBlame:
         if not self.check.distortions:
             return real.loss > self.check.loss_limit and replayed.loss > real.loss / 2
         distortion = sum(self.check.distortions[index] for index in chosen)
-        return replayed.loss >= min(0.9 * real.loss, real.loss - 2 * MATERIAL) or not far_worse(
-            distortion, replayed.distortion, real
-        )
+        close = replayed.loss >= min(0.9 * real.loss, real.loss - 2 * MATERIAL)
+        return close or not far_worse(distortion, replayed.distortion, replayed.images)
 
     def _label(self, found: Blame, table: LayerTable | None) -> list[Finding]:
         layers = {layer.name: layer for layer in reversed(table.layers)} if table else {}

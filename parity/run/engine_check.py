@@ -36,7 +36,7 @@ class EngineCheck:
     def result(self, precision: Precision) -> StageResult:
         parts, healthy = self._meter.totals(), limits.yardstick(self.reference, precision)
         allowed, problem = limits.judge_parts(parts, healthy, precision)
-        self.loss_limit = allowed["loss"] = limits.loss_limit(healthy, precision, self.agreement, self.distortions)
+        self.loss_limit = allowed["loss"] = limits.loss_limit(healthy, precision, self.agreements, self.distortions)
         loss, unit = self.agreement.loss, self.pipeline.unit
         summary = f"{unit} differ by {loss:.1%}"
         if precision in QUANTISED or loss > self.loss_limit:

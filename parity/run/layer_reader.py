@@ -37,7 +37,7 @@ Seen = dict[str, DeviceArray]
 def pair_with_reference(reference: Reference, graph: Graph) -> list[Pair]:
     def fingerprints() -> tuple[dict[str, Fingerprint], dict[str, Fingerprint]]:
         announce("pairing layers")
-        unrounded = widen(without_activation_quantisers(graph))
+        unrounded = widen(without_activation_quantisers(graph, reference.graph))
         theirs = graph_fingerprints(reference.graph, reference.graph_feeds(reference.example))
         return theirs, graph_fingerprints(unrounded, bind_inputs(reference, unrounded.inputs, reference.example))
 

@@ -60,17 +60,17 @@ def peak_limit(stats: Stats, expected: Stats | None, precision: Precision) -> fl
     return PEAK_MARGIN * (expected.max_error if expected else 0.0) + floor
 
 
-def loss_limit(healthy: Yardstick, precision: Precision, agreement: Agreement, distortions: list[float]) -> float:
+def loss_limit(healthy: Yardstick, precision: Precision, images: list[Agreement], distortions: list[float]) -> float:
     """Float targets are held by their tensors; quantised ones only by their results.
 
     A few flipped boxes can double a loss, so the healthy loss binds only if distortion, which is smooth, agrees.
     """
     if precision not in QUANTISED:
         return MOST_LOSS
-    most = min(MOST_LOSS + 0.8 * chance(agreement), 1.0)
-    if distortions and not far_worse(sum(distortions), healthy.distortion, agreement, alike=False):
+    most = min(MOST_LOSS + 0.8 * chance(images), 1.0)
+    if distortions and not far_worse(sum(distortions), healthy.distortion, images, alike=False):
         return most
-    return min(most, 1.5 * healthy.agreement.loss + 0.03 + 0.3 * chance(agreement))
+    return min(most, 1.5 * healthy.agreement.loss + 0.03 + 0.3 * chance(images))
 
 
 def distortion(pipeline: Pipeline, right: Tensors, outputs: Tensors) -> float:

@@ -37,6 +37,6 @@ def screen(bench: Bench) -> str | None:
             # Clipping buys finer steps, and is a fault only if ranges that hold everything do clearly better.
             wider = {site: factor for site in clipped if (factor := found[site].refit)}
             (refitted,) = bench.evaluate([{**bench.without(clipped), **wider}])
-            if far_worse(harm, refitted.distortion - clean.distortion, target.agreement):
+            if far_worse(harm, refitted.distortion - clean.distortion, target.images):
                 return "its scales clip"
     return None
