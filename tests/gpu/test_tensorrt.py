@@ -10,7 +10,7 @@ from onnx import numpy_helper
 from parity import api
 from parity.backends.tensorrt import BACKEND, build, library
 from parity.core.case import PRECISIONS, Case
-from parity.core.errors import InputError
+from parity.core.errors import InputError, UnsupportedError
 from parity.core.tensors import ShapeRange, to_numpy
 from parity.graph.model import Graph
 from parity.run.job import Job
@@ -175,3 +175,23 @@ def test_an_engine_for_another_gpu_says_so_whether_or_not_it_loads(tmp_path, mon
     except InputError as error:
         said = str(error)
     assert "built for another GPU" in said
+
+
+def test_tensors_that_do_not_build_together_are_read_in_groups(monkeypatch):
+    from parity.backends.tensorrt.probes import MarkedProbe
+
+    body = "{ a = Neg(x)  b = Exp(a)  c = Sqrt(b)  y = Tanh(c) }"
+    graph = Graph(
+        onnx.parser.parse_model(f'<ir_version: 9, opset_import: ["": 17]> g (float[4] x) => (float[4] y) {body}')
+    )
+    plan = build.Recipe.plan
+
+    def choosy(recipe):
+        if "b" in recipe.exposed:
+            raise UnsupportedError("not with b")
+        return plan(recipe)
+
+    monkeypatch.setattr(build.Recipe, "plan", choosy)
+    seen = MarkedProbe(build.Recipe(graph), ["a", "b", "c"])({"x": np.ones(4, np.float32)})
+    assert seen.keys() == {"a", "c", "y"}
+    np.testing.assert_allclose(to_numpy(seen["c"]), np.exp(-0.5), rtol=1e-5)

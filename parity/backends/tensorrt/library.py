@@ -119,7 +119,7 @@ def quiet() -> Iterator[None]:
 
 @contextmanager
 def same_cuda_context() -> Iterator[None]:
-    """A failed build can leave the compiler's own CUDA context current, in which torch's streams are invalid."""
+    """Keep the thread's CUDA context. Without this, torch's streams have been invalid after a failed build."""
     if gpu_missing():
         yield
         return

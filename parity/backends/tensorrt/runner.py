@@ -157,8 +157,11 @@ def targets_other_gpus(plan: bytes) -> bool:
     runtime = trt.Runtime(library.logger())
     if not hasattr(runtime, "get_engine_validity"):
         return False
-    _, diagnostics = runtime.get_engine_validity(plan[: runtime.engine_header_size])
-    return bool(diagnostics & int(trt.EngineInvalidityDiagnostics.UNSUPPORTED_CC))
+    with library.listening() as log:
+        _, diagnostics = runtime.get_engine_validity(plan[: runtime.engine_header_size])
+    # Built on a card that TensorRT-RTX does not list, an engine names no target, and so none that differs.
+    named = not any(message.endswith("capabilities: None") for message in log.messages)
+    return named and bool(diagnostics & int(trt.EngineInvalidityDiagnostics.UNSUPPORTED_CC))
 
 
 def _upload(array: DeviceArray, dtype: torch.dtype) -> torch.Tensor:
