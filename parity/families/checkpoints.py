@@ -31,7 +31,16 @@ class _Ignored:
     def __setstate__(self, state: object) -> None: ...
 
 
+def _forward_of(layer: object, attribute: str) -> Any:
+    """Stands in for `getattr`, which is how a layer that keeps another's `forward` is pickled."""
+    if attribute != "forward" or not (isinstance(layer, type) and issubclass(layer, nn.Module)):
+        raise ValueError(f"it reads the attribute {attribute!r}; if you trust the file, add --trust")
+    return layer.forward
+
+
 def _harmless(name: str) -> Any:
+    if name == "builtins.getattr":
+        return _forward_of
     if _BOOKKEEPING.fullmatch(name):
         return _Ignored
     return pkgutil.resolve_name(name) if _TRANSFORMS.fullmatch(name) else layer_class(name)
@@ -67,9 +76,9 @@ def load_module(path: Path, trust: bool, resolve: Resolver = layer_class) -> nn.
 def _unpickle(path: Path, trust: bool, resolve: Resolver) -> Any:
     names = torch.serialization.get_unsafe_globals_in_checkpoint(path)
     known = {name: resolve(name) or _harmless(name) for name in names}
+    if trust and (None in known.values() or _forward_of in known.values()):
+        return torch.load(path, map_location="cpu", weights_only=False)
     if foreign := sorted(name for name, found in known.items() if found is None):
-        if trust:
-            return torch.load(path, map_location="cpu", weights_only=False)
         raise InputError(f"{path} would run code from {', '.join(foreign[:3])}; if you trust the file, add --trust")
     with torch.serialization.safe_globals([(found, name) for name, found in known.items()]):
         return torch.load(path, map_location="cpu", weights_only=True)
