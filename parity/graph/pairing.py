@@ -23,6 +23,8 @@ from parity.graph.units import Difference, Unit, as_consumed, signature, units
 _SAME_VALUES = 1e-3
 _SIMILAR = 0.3
 _CLEAR_LEAD = 2.0
+_MOVEMENT = frozenset({"Split", "Slice", "Gather", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Transpose"})
+"""Exporters choose freely among these."""
 
 Fingerprints = Callable[[], tuple[dict[str, Fingerprint], dict[str, Fingerprint]]]
 """The reference's and the target's on one input, the target's with no rounding of its activations."""
@@ -106,7 +108,8 @@ class _Matcher:
                 continue
             best, error = ranked[0], errors[ranked[0]]
             clear = len(ranked) == 1 or errors[ranked[1]] > _CLEAR_LEAD * error
-            similar = error < _SIMILAR and clear and self._maker[best].node.op_type == unit.node.op_type
+            ops = {self._maker[best].node.op_type, unit.node.op_type}
+            similar = error < _SIMILAR and clear and (len(ops) == 1 or ops <= _MOVEMENT)
             if error < _SAME_VALUES or similar:
                 back = distances(theirs[best], ours)
                 if back[output] <= min(back.values()) + 1e-6:

@@ -24,7 +24,7 @@ def read_image(path: Path) -> Array:
         image = cv2.imdecode(np.fromfile(path, np.uint8), cv2.IMREAD_COLOR)
     except Image.DecompressionBombError:
         raise too_large from None
-    except (OSError, ValueError, cv2.error) as error:
+    except (OSError, ValueError, ImportError, cv2.error) as error:  # Ultralytics makes Pillow try to import a plugin.
         raise InputError(f"{path}: not a readable image ({getattr(error, 'strerror', None) or 'corrupt'})") from error
     if image is None:
         raise InputError(f"{path}: not a readable image (corrupt or cut short)")
