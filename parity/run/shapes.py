@@ -11,7 +11,7 @@ from msgspec.structs import replace
 
 from parity.backends.base import Engine
 from parity.compare.stats import CpuMeter
-from parity.core.case import Precision, ShapeSettings
+from parity.core.case import QUANTISED, Precision, ShapeSettings
 from parity.core.errors import InputError, ParityError
 from parity.core.progress import track
 from parity.core.results import Finding, StageResult, Target
@@ -187,7 +187,10 @@ class ShapeCheck:
             if stats.actual_nonfinite and not any(each.actual_nonfinite for each in known):
                 return f"{stats.actual_nonfinite:,} values of {name} are NaN or infinite"
             error, expected = limits.finite_error(stats), max(map(limits.finite_error, known), default=0.0)
-            if error > (limit := limits.relative_limit(stats, expected, self._precision)):
+            limit = limits.relative_limit(stats, expected, self._precision)
+            if self._precision in QUANTISED:  # Its error is so large that the usual margin would excuse a dead output.
+                limit = min(limit, 2 * expected + 0.05)
+            if error > limit:
                 return f"error in {name} is {error:.2g} of the signal (limit {limit:.2g}), most in {stats.worst_image}"
         return None
 

@@ -12,6 +12,8 @@ from parity.core.case import ExportSettings, ShapeSettings
 from parity.core.errors import InputError
 from parity.core.tensors import ShapeRange
 from parity.graph.export import export
+from parity.graph.model import Graph
+from parity.graph.quantise import quantise
 from parity.run.shapes import odd_shapes
 
 SHAPES = {"min": [1, 32, 32], "opt": [2, 64, 64], "max": [4, 128, 160]}
@@ -29,9 +31,9 @@ class Detector(nn.Module):
         y = self.body(x)
         if self.fault == "batch statistics":
             y = y + (y.mean(0, keepdim=True) - y) / 2
-        if self.fault == "large images":
-            y = y * (1 + (x[:, :1, 100:] * 0 + 1).sum((1, 2, 3), keepdim=True).clamp(max=1))
         y = self.head(y)
+        if self.fault == "large images":
+            y = y - (x[:, :1, 100:] * 0 + 1).sum((1, 2, 3), keepdim=True).clamp(max=1)
         if self.fault == "fixed grid":
             y = y + torch.zeros(1, 1, 8, 8)
         shape = {"fixed cells": (y.shape[0], 6, 64), "fixed batch": (1, 6, -1), "free batch": (-1, 6, 64)}
@@ -101,6 +103,13 @@ def test_a_result_that_depends_on_batch_mates_is_train_mode(run, limit):
 def test_a_fault_at_one_shape_fails_with_no_cause_made_up(run):
     (finding,) = run("large images").findings
     assert (finding.cause, finding.evidence["shapes"]) == ("unknown", [[4, 128, 160]])
+
+
+def test_a_fault_at_one_shape_is_not_excused_by_int8(run, tmp_path):
+    run("large images", shapes=None)
+    feeds = [{"images": np.random.default_rng(0).random((1, 3, 64, 64), np.float32)}]
+    onnx.save(quantise(Graph.load(tmp_path / "deployed.onnx"), feeds).model, tmp_path / "int8.onnx")
+    assert [[4, 128, 160]] in [finding.evidence.get("shapes") for finding in run(onnx=tmp_path / "int8.onnx").findings]
 
 
 def test_a_shape_outside_the_profile_is_a_clear_error(run):

@@ -60,7 +60,8 @@ class FusedProbe:
         self.runner.context.unfused_tensors_debug_state = True
 
     def __call__(self, feeds: Mapping[str, DeviceArray]) -> dict[str, torch.Tensor]:
-        self.listener.heard = heard = {}
+        heard: dict[str, torch.Tensor] = {}
+        self.listener.heard = heard
         outputs = self.runner(feeds)
         if self._names is None:
             written: dict[str, torch.Tensor] = {}
