@@ -164,6 +164,7 @@ def test_masks_are_cropped_and_cut_as_the_references():
         (PixelClasses, (1, 1, 3, 9), [1]),
         (TopFive, (1, 1000), []),
         (TopFive, (1, 3), []),
+        (TopFive, (1, 1), []),
     ],
 )
 def test_class_scores_with_ties_and_nan(kind, shape, axis, probabilities):

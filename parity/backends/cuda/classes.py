@@ -26,6 +26,8 @@ def pixel_classes(output: DeviceArray, stage: PixelClasses) -> torch.Tensor:
 def top_classes(output: DeviceArray, stage: TopFive) -> torch.Tensor:
     """`[images,5,2]`: class and probability, best first."""
     (scores,) = batch([output], [stage.shape])
+    if max(stage.shape) == 1:  # A lone score is that of the second of two classes.
+        scores = torch.stack([1 - scores if stage.probabilities else torch.zeros_like(scores), scores], -1)
     count = min(TOP, stage.classes)
     out = runtime.empty(len(scores), count, 2)
     launch = runtime.kernel("classes.cu", "top_classes")

@@ -73,7 +73,7 @@ class _Shape:
 
     def __init__(self, node: Node, weights: Tensor) -> None:
         self.node, self.weights = node, weights
-        self.window, self.groups = _Window(self.node), self.node.get("group", 1)
+        self.window, self.groups = _Window(node), int(node.get("group", 1))
         self.transposed = self.node.proto.op_type == "ConvTranspose"
         require(not self.transposed or not (self.node.get("output_shape") or self.window.auto.startswith("SAME")))
         first, second = self.weights.shape[0] // self.groups, self.weights.shape[1]
