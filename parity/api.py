@@ -21,8 +21,10 @@ __all__ = [
     "doctor",
     "gate",
     "init",
+    "inputs",
     "layers",
     "load_results",
+    "probes",
     "repair",
     "report",
     "run",
@@ -126,6 +128,24 @@ def init(weights: str | Path, out: str | Path | None = None, **options: Any) -> 
     from parity.run.init import write_case
 
     return write_case(str(weights), Path(out) if out else None, **options)
+
+
+def inputs(model: str | Path | None = None, **options: Any) -> tuple[Path, str]:
+    """Write the reference's tensors under `out`. Returns their folder, and trtexec's argument for the first image."""
+    from parity.run.handouts import write_inputs
+    from parity.run.job import Job
+    from parity.run.worker import Worker
+
+    return Worker(Job.of(model, **options)).run(write_inputs)
+
+
+def probes(model: str | Path | None = None, **options: Any) -> list[Path]:
+    """Write images under `out` that bring out the faults which plain photos hide."""
+    from parity.run.handouts import write_probes
+    from parity.run.job import Job
+    from parity.run.worker import Worker
+
+    return Worker(Job.of(model, **options)).run(write_probes)
 
 
 def load_results(path: str | Path) -> Results:

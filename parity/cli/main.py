@@ -10,6 +10,7 @@ import typer
 from parity.cli.diff import diff
 from parity.cli.gate import gate
 from parity.cli.init import init
+from parity.cli.handouts import inputs, probes
 from parity.cli.repair import repair, study
 from parity.cli.shared import conclude, console, with_case_options, work
 from parity.core.errors import ParityError, one_line
@@ -51,6 +52,8 @@ def layers(
 app.command()(diff)
 app.command()(init)
 app.command()(gate)
+app.command()(inputs)
+app.command()(probes)
 app.command()(repair)
 app.command()(study)
 

@@ -3,6 +3,7 @@
 from parity.compare.stats import CpuMeter
 from parity.core.case import QUANTISED, Precision
 from parity.core.results import Agreement, StageResult, Status
+from parity.core.stats import Stats
 from parity.core.tensors import Sample, Tensors, Trace
 from parity.run import limits
 from parity.run.reference import Reference
@@ -32,6 +33,10 @@ class EngineCheck:
         if self._quantised:
             self.distortions.append(limits.distortion(self.pipeline, right["engine"], outputs))
         return finished
+
+    @property
+    def parts(self) -> dict[str, Stats]:
+        return self._meter.totals()
 
     def result(self, precision: Precision) -> StageResult:
         parts, healthy = self._meter.totals(), limits.yardstick(self.reference, precision)

@@ -17,7 +17,7 @@ from parity.io.out import OutFolder
 from parity.run.dumper import FOLDER, dump_trace
 from parity.run.inputs import headline
 from parity.run.job import Job
-from parity.run.plan import TargetPlan, plan_targets
+from parity.run.plan import TargetPlan, plan_targets, plan_with_own_code
 from parity.run.reference import Reference
 from parity.run.target import Outcome, check_target
 from parity.run.worker import ChildWorker, Worker
@@ -37,7 +37,7 @@ class Run:
 
     @cached_property
     def plans(self) -> list[TargetPlan]:
-        return plan_targets(self.job)
+        return plan_with_own_code(self.job) if self._check is check_target else plan_targets(self.job)
 
     def clear(self) -> None:
         """Remove the last run's dumps."""

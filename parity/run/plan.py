@@ -6,10 +6,13 @@ from pathlib import Path
 from parity.backends import BACKENDS
 from parity.backends.base import Backend
 from parity.core.case import QUANTISED, Case, Precision
-from parity.core.errors import InputError
+from parity.core.errors import InputError, unknown
 from parity.graph.model import Graph
 from parity.io.calibration_cache import is_cache
 from parity.run.job import Job
+
+DUMPS, CANDIDATES = "dumps", "candidates"
+"""The targets, and their `backend`, that are the user's own program."""
 
 
 @dataclass(frozen=True)
@@ -37,6 +40,17 @@ def plan_targets(job: Job) -> list[TargetPlan]:
             reasons = "; ".join(f"{plan.backend}: {plan.unavailable}" for plan in plans if plan.unavailable)
             raise InputError(f"no backend here can run {precision}" + (f" ({reasons})" if reasons else ""))
     return plans
+
+
+def plan_with_own_code(job: Job) -> list[TargetPlan]:
+    """The user's dumps and code stand in for the targets that Parity would build, unless those are asked for too."""
+    case, stages = job.case, job.family.stages
+    if wrong := [name for name in case.candidates if name not in stages]:
+        raise unknown("stage under [candidates]", wrong[0], stages)
+    own = {DUMPS: stages if case.dumps else (), CANDIDATES: tuple(name for name in stages if name in case.candidates)}
+    precision = next(iter(case.precision), "fp32")
+    plans = [TargetPlan(name, name, precision, judged, True) for name, judged in own.items() if judged]
+    return plans + (plan_targets(job) if not plans or case.backend or case.onnx or case.engine else [])
 
 
 def _built(backend: Backend, job: Job, asked: bool) -> list[TargetPlan]:

@@ -22,7 +22,7 @@ class StageCheck:
 
     def add(self, sample: Sample, given: Trace, expected: Tensors, actual: Tensors) -> Comparison:
         """`expected` and `actual` are the stage's outputs for the same earlier outputs, `given`."""
-        comparison = self.stage.compare(expected, actual, sample, given)
+        comparison = self.compare(sample, given, expected, actual)
         for part, (wanted, got) in comparison.pairs.items():
             self._meter.add(part, wanted, got)
         self._meter.finish_image(sample.name)
@@ -35,6 +35,9 @@ class StageCheck:
         if not comparison.empty and (self._worst is None or _rank(comparison) > _rank(self._worst[1])):
             self._worst = sample.name, comparison
         return comparison
+
+    def compare(self, sample: Sample, given: Trace, expected: Tensors, actual: Tensors) -> Comparison:
+        return self.stage.compare(expected, actual, sample, given)
 
     def result(self, agreement: Agreement | None = None) -> StageResult:
         status: Status = "fail" if self.failed else "pass"

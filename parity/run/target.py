@@ -6,23 +6,26 @@ import numpy as np
 
 from parity.backends import BACKENDS
 from parity.backends.base import Backend, Engine
-from parity.compare.detections import describe
 from parity.core.case import QUANTISED
 from parity.core.errors import ParityError, UnsupportedError
 from parity.core.progress import announce, track
 from parity.core.results import Agreement, Finding, ImageResult, StageResult, Target, worst
 from parity.core.tensors import Sample, StageFunction, Tensors, Trace
+from parity.diagnose.causes.base import Seen
 from parity.io.out import OutFolder
 from parity.run.binding import bind_inputs, bind_outputs
+from parity.run.candidates_target import check_candidates
+from parity.run.cause_check import check_for
 from parity.run.dumper import dump_stage, dump_trace
+from parity.run.dumps_target import check_dumps
 from parity.run.engine_check import EngineCheck
 from parity.run.engine_findings import examine_engine
 from parity.run.evidence_images import Gallery
 from parity.run.limits import CHAIN_ALLOWANCE
-from parity.run.plan import TargetPlan
+from parity.run.network import Network
+from parity.run.plan import CANDIDATES, DUMPS, TargetPlan
 from parity.run.reference import Reference
 from parity.run.shapes import explain_refusal
-from parity.run.stage_check import StageCheck
 
 
 @dataclass
@@ -75,6 +78,10 @@ class Deployment:
 
 
 def check_target(reference: Reference, plan: TargetPlan, out: OutFolder) -> Outcome:
+    if plan.backend == DUMPS:
+        return Outcome(*check_dumps(reference, plan))
+    if plan.backend == CANDIDATES:
+        return Outcome(*check_candidates(reference, plan, out))
     try:
         return _check_stages(reference, plan, out)
     except ParityError:
@@ -89,7 +96,7 @@ def check_target(reference: Reference, plan: TargetPlan, out: OutFolder) -> Outc
 def _check_stages(reference: Reference, plan: TargetPlan, out: OutFolder) -> Outcome:
     backend, engine, target = open_target(reference, plan)
     pipeline, deployment = reference.pipeline, Deployment(reference, backend, engine, plan.stages)
-    isolated = {name: StageCheck(pipeline, pipeline.stages[name]) for name in deployment.own}
+    isolated = {name: check_for(Network(reference), [name]) for name in deployment.own}
     engine_check = EngineCheck(reference, engine.precision in QUANTISED)
     drift: dict[str, tuple[float, str]] = {}
     target.agreement, gallery = Agreement(), Gallery(pipeline)
@@ -98,7 +105,7 @@ def _check_stages(reference: Reference, plan: TargetPlan, out: OutFolder) -> Out
         alone = {name: deployment.run_stage(name, sample, right) for name in (*isolated, "engine")}
         engine_check.add(sample, right, alone["engine"])
         for name, check in isolated.items():
-            if check.add(sample, right, right[name], alone[name]).problem:
+            if check.watch(Seen(sample, pipeline, right, alone[name])).problem:
                 dump_stage(out, f"{plan.name}.isolated", sample.name, name, alone[name])
         chained: Trace = {}
         for name in pipeline.order:
@@ -121,7 +128,7 @@ def _check_stages(reference: Reference, plan: TargetPlan, out: OutFolder) -> Out
     results["engine"].chained = f"{pipeline.unit} differ by {target.agreement.loss:.1%}"
     if not any(findings.values()) and target.agreement.loss > engine_check.loss_limit + CHAIN_ALLOWANCE:
         message = (
-            f"every stage passes alone, but chained, {results['engine'].chained}: {describe(target.agreement.counts)}"
+            f"every stage passes alone, but chained, {results['engine'].chained}: {pipeline.describe(target.agreement)}"
         )
         results["engine"].status, results["engine"].summary = "fail", message
         findings["engine"] = [Finding(target=plan.name, stage="engine", message=message)]

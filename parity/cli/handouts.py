@@ -1,0 +1,28 @@
+"""`parity inputs` and `parity probes`."""
+
+from typing import Any
+
+from parity.cli.shared import console, with_case_options
+
+
+@with_case_options
+def inputs(**options: Any) -> None:
+    """Write each stage's reference tensors, for cnpy and trtexec --loadInputs."""
+    from parity import api
+    from parity.report.terminal import plain
+
+    folder, argument = api.inputs(**options)
+    console().print(
+        plain(f"Wrote {folder}. For the first image:"), plain(f"trtexec {argument}"), sep="\n", soft_wrap=True
+    )
+
+
+@with_case_options
+def probes(**options: Any) -> None:
+    """Write images that bring out the faults which plain photos hide."""
+    from parity import api
+    from parity.report.terminal import plain
+
+    files = api.probes(**options)
+    advice = f"Run your program on them, then check its dumps with --images {files[0].parent}"
+    console().print(plain(f"Wrote {len(files)} images. {advice}"), soft_wrap=True)

@@ -1,0 +1,1 @@
+"""Naming the convention that differs. A cause is named only if replaying it reproduces the target's tensor."""

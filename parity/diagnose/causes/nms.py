@@ -1,0 +1,240 @@
+"""Which rule chose the returned boxes among the candidates: thresholds, a cap, and the kind of overlap.
+
+Greedy NMS gives a set exactly when no two of its boxes overlap past the threshold and a stronger one of them overlaps
+each other candidate past it. So each rule has a range of thresholds that fit, found without any search, and ties and
+noise cannot set off a chain of differences.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+from itertools import product
+from typing import NamedTuple
+
+import numpy as np
+
+from parity.compare.detections import iou
+from parity.core.case import NmsSettings
+from parity.core.tensors import Array
+from parity.diagnose.causes.base import Cause
+from parity.diagnose.causes.formats import MISREADS
+from parity.diagnose.causes.pool import Pool, Slack, Twins
+from parity.stages.boxes import SCORE_TOLERANCE
+from parity.stages.nms import IOU_TOLERANCE, Nms
+
+_MOST_KEPT = 3000
+_EXACT = 3e-5
+"""Scores that agree this well came from the same input in FP32."""
+
+
+@dataclass(frozen=True)
+class Choice:
+    """One image's candidates, and those that came out."""
+
+    pool: Pool
+    kept: Array
+    dropped: Array
+    """Indices into the pool."""
+    ranks: Array
+    """Of the dropped ones, by score."""
+    noise: float
+    """The largest change of a score, as it would be for a score of 0.5."""
+
+    @classmethod
+    def of(cls, pool: Pool, twins: Twins, rows: Array) -> "Choice":
+        kept = np.column_stack([pool.rows[twins.index, :5], rows[:, 5]])
+        absent = np.ones(len(pool.rows), bool) if pool.optional is None else ~pool.optional
+        absent[twins.index] = False
+        ranks = np.argsort(np.argsort(-pool.rows[:, 4], kind="stable"))
+        steepness = np.clip(4 * kept[:, 4] * (1 - kept[:, 4]), 0.3, 1)
+        noise = float((twins.gaps / steepness).max()) if len(rows) else np.inf
+        return cls(pool, kept, np.flatnonzero(absent), ranks[absent], noise)
+
+    @property
+    def weakest(self) -> float:
+        return float(self.kept[:, 4].min(initial=np.inf))
+
+
+def _overlap(a: Array, b: Array, plus: float = 0, clamp: bool = True, smaller: bool = False) -> Array:
+    sides = np.minimum(a[..., 2:4], b[..., 2:4]) - np.maximum(a[..., :2], b[..., :2]) + plus
+    sides = np.maximum(sides, 0) if clamp else sides
+    shared = sides[..., 0] * sides[..., 1]
+    areas = [(x[..., 2] - x[..., 0] + plus) * (x[..., 3] - x[..., 1] + plus) for x in (a, b)]
+    return np.nan_to_num(shared / (np.minimum(*areas) if smaller else areas[0] + areas[1] - shared))
+
+
+class _Measure(NamedTuple):
+    overlap: Callable[[Array, Array], Array]
+    causes: tuple[Cause, ...] = ()
+    rarity: float = 0.0
+    """Orders explanations that fit equally: each cause counts 1, and an unusual one a little more."""
+
+
+def _measures() -> Iterator[_Measure]:
+    fix = "Use max(0, width) * max(0, height) for the intersection, divide by the union, and add 1 to no side."
+    plus, unclamped = (
+        "the IoU adds 1 to each width and height",
+        "the overlap is not clamped at 0, so far diagonal boxes suppress",
+    )
+    yield _Measure(iou)
+    for words, options, rarity in (
+        (unclamped, {"clamp": False}, 1.1),
+        (plus, {"plus": 1}, 1.15),
+        (f"{plus}, and {unclamped}", {"plus": 1, "clamp": False}, 1.5),
+        ("the overlap is divided by the smaller box, not by the union", {"smaller": True}, 1.6),
+    ):
+        yield _Measure(partial(_overlap, **options), (Cause(Nms.name, "iou-formula", words, fix),), rarity)  # type: ignore[arg-type]
+    for misread in MISREADS[:6]:
+
+        def overlap(a: Array, b: Array, apply: Callable[[Array], Array] = misread.apply) -> Array:
+            return _overlap(apply(a[:, 0])[:, None], apply(b))
+
+        yield _Measure(overlap, (misread.cause(Nms.name, "in the overlap, "),), 1.4)
+
+
+class _Tail(NamedTuple):
+    """A reason for the weakest candidates' absence."""
+
+    excused: list[Array]
+    causes: tuple[Cause, ...] = ()
+    rarity: float = 0.0
+
+
+class Selection:
+    """`settings` is `None` if no NMS lies between the pool and the rows. `stage` is where the pool was taken in."""
+
+    def __init__(self, choices: Sequence[Choice], settings: NmsSettings | None, slack: Slack, stage: str) -> None:
+        self.choices, self.settings, self.stage = choices, settings, stage
+        noise = max((choice.noise for choice in choices if len(choice.kept)), default=slack.score)
+        self.hair, self.iou_hair = SCORE_TOLERANCE, IOU_TOLERANCE
+        if noise > _EXACT and slack:
+            self.hair += min(slack.score + 3 * noise, slack.widest)
+            self.iou_hair += slack.share + min(2 * noise, 2 * slack.share)
+        elif noise > _EXACT:  # Halves, whose boxes are rounded too.
+            self.iou_hair += 0.01
+        elif slack:
+            self.hair += 1e-4
+
+    def is_right(self) -> bool:
+        tail = next(self._tails(), None)
+        if tail is None or tail.causes:
+            return False
+        if self.settings is None:
+            return all(excused.all() for excused in tail.excused)
+        low, high = self._range(self._overlaps(iou, self.settings.class_agnostic, tail), tail)
+        return low <= self.settings.iou_threshold < high
+
+    def explain(self) -> list[Cause] | None:
+        """The fewest causes under which exactly these boxes come out; `None` if there are none."""
+        if self.is_right():
+            return []
+        if not any(len(choice.kept) for choice in self.choices):  # Too many faults give nothing at all.
+            return None
+        tails = list(self._tails())
+        if self.settings is None:
+            fitting = [(t.rarity, t.causes) for t in tails if all(excused.all() for excused in t.excused)]
+        else:
+            fitting = list(self._rules(self.settings, tails)) if tails else []
+        return list(min(fitting, key=lambda entry: entry[0])[1]) if fitting else None
+
+    def _rules(self, settings: NmsSettings, tails: list[_Tail]) -> Iterator[tuple[float, tuple[Cause, ...]]]:
+        agnostic, wanted = settings.class_agnostic, settings.iou_threshold
+        words = "boxes suppress only their own class" if agnostic else "boxes of different classes suppress each other"
+        fix = "Compare boxes whatever their class." if agnostic else "Compare only boxes of the same class."
+        mixed, best = (Cause(Nms.name, "class-agnostic", words, fix),), np.inf
+        for measure, other in product(_measures(), (False, True)):
+            if measure.rarity + other >= best:
+                continue
+            overlaps = self._overlaps(measure.overlap, agnostic != other, tails[0])
+            for tail in tails:
+                low, high = self._range(overlaps, tail)
+                rarity, causes = measure.rarity + other + tail.rarity, (*tail.causes, *measure.causes, *mixed * other)
+                if max(low, 0) >= min(high, 1.01):
+                    continue
+                if not low <= wanted < high:
+                    cause, usual = _threshold_cause(max(low, 0), min(high, 1), wanted, self.iou_hair)
+                    rarity, causes = rarity + (1.2 if usual else 1.7), (*causes, cause)
+                best = min(best, rarity)
+                yield rarity, causes
+
+    def _overlaps(
+        self, overlap: Callable[[Array, Array], Array], agnostic: bool, tail: _Tail
+    ) -> list[tuple[float, Array]]:
+        """For each image: the most that two kept boxes overlap, and the most that each dropped box is overlapped."""
+        found = []
+        for choice, excused in zip(self.choices, tail.excused, strict=True):
+            kept, most = choice.kept, np.full(len(choice.dropped), np.inf)
+            if len(kept) > _MOST_KEPT:
+                return [(np.inf, most) for _ in self.choices]
+            among = np.where(agnostic | (kept[:, None, 5] == kept[:, 5]), overlap(kept[:, None], kept), -1)
+            index = choice.dropped[~excused]
+            rows = choice.pool.rows[index]
+            rivals = kept[:, 4] >= rows[:, 4:5] - self.hair
+            if not agnostic:
+                rivals &= np.isfinite(choice.pool.score_as(index[:, None], kept[:, 5], self.hair))
+            most[~excused] = np.where(rivals, overlap(rows[:, None], kept), -1).max(1, initial=-1)
+            found.append((float(np.triu(among + 1, 1).max(initial=0)) - 1, most))
+        return found
+
+    def _range(self, overlaps: list[tuple[float, Array]], tail: _Tail) -> tuple[float, float]:
+        low = max(among for among, _ in overlaps)
+        if low == np.inf:
+            return low, low
+        high = min(most[~out].min(initial=np.inf) for (_, most), out in zip(overlaps, tail.excused, strict=True))
+        return low - self.iou_hair, float(high) + self.iou_hair
+
+    def _tails(self) -> Iterator[_Tail]:
+        """The first is the plainest, and each later one excuses more."""
+        choices, wanted = self.choices, self.choices[0].pool.threshold
+        scores = [choice.pool.rows[choice.dropped, 4] for choice in choices]
+        weakest, most = min(choice.weakest for choice in choices), max(len(choice.kept) for choice in choices)
+        limit = self.settings.max_detections if self.settings else np.inf
+
+        def under(threshold: float) -> list[Array]:
+            return [row <= threshold + self.hair for row in scores]
+
+        def capped(cap: float) -> list[Array]:
+            pairs = zip(choices, scores, strict=True)
+            return [(row <= choice.weakest + self.hair) & (len(choice.kept) >= cap) for choice, row in pairs]
+
+        raised = _Tail(under(weakest), (_score_cause(self.stage, weakest, wanted),), 1.05)
+        lowered = wanted is not None and weakest < wanted - self.hair
+        floors = [raised] if lowered else [_Tail(under(-np.inf if wanted is None else wanted)), raised]
+        at_cap = sum(len(choice.kept) == most for choice in choices)
+        stage = Nms.name if self.settings else self.stage
+        lower = _Tail(
+            capped(most), (_cap_cause(stage, f"at most {most} boxes are kept", most, limit),), 1.3 - 0.3 * (at_cap > 1)
+        )
+        caps = [_Tail(capped(limit)), lower]
+        if most > limit:
+            caps = [lower._replace(causes=(_cap_cause(stage, f"up to {most} boxes are kept", most, limit),))]
+        elif self.settings:
+            best = max(int((c.pool.rows[:, 4] >= c.weakest).sum()) for c in choices)
+            cause = _cap_cause(stage, f"only about the {best} best candidates are looked at", best, limit)
+            caps.append(_Tail([choice.ranks >= best for choice in choices], (cause,), 1.8))
+        for floor, cap in product(floors, caps):
+            excused = [a | b for a, b in zip(floor.excused, cap.excused, strict=True)]
+            yield _Tail(excused, floor.causes + cap.causes, floor.rarity + cap.rarity)
+
+
+def _score_cause(stage: str, weakest: float, wanted: float | None) -> Cause:
+    expects = "no score is to be filtered here" if wanted is None else f"the threshold should be {wanted:g}"
+    fix = "Filter by score in decode alone." if wanted is None else f"Keep scores above {wanted:g}"
+    fix += "" if wanted is None else ", or set score_threshold under [decode] to yours."
+    message = f"scores are kept down to {weakest:.3f}, where {expects}"
+    return Cause(stage, "score-threshold", message, fix, {"threshold": weakest})
+
+
+def _cap_cause(stage: str, words: str, cap: int, limit: float) -> Cause:
+    if limit == np.inf:
+        return Cause(stage, "max-detections", words, "Pass every candidate on to NMS.", {"cap": cap})
+    fix = f"Keep the best {limit} after NMS, or set max_detections under [nms] to yours."
+    return Cause(stage, "max-detections", f"{words}, where the limit should be {limit}", fix, {"cap": cap})
+
+
+def _threshold_cause(low: float, high: float, wanted: float, hair: float) -> tuple[Cause, bool]:
+    """And whether the range holds a value that somebody would choose."""
+    usual = low < 0.93 and high > 0.08 and (high - low > 0.02 + 2 * hair or np.floor(high * 20) >= np.ceil(low * 20))
+    message = f"the IoU threshold lies between {low:.2f} and {high:.2f}, where it should be {wanted:g}"
+    fix = f"Suppress above an IoU of {wanted:g}, or set iou_threshold under [nms] to yours."
+    return Cause(Nms.name, "iou-threshold", message, fix, {"range": [low, high]}), bool(usual)

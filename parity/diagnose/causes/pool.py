@@ -1,0 +1,121 @@
+"""Telling which of the boxes that a stage was given are the ones that it returned."""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from parity.core.tensors import Array
+from parity.stages.boxes import HALF_STEP, PIXEL_TOLERANCE, SCORE_TOLERANCE
+
+_STRAY = 3.0
+"""Noise has a long tail: a tenth of the rows may be off by this many times the slack."""
+
+
+@dataclass(frozen=True)
+class Slack:
+    """How far correct code upstream may have moved a box. All zero where the stage's input is known."""
+
+    score: float = 0.0
+    pixels: float = 0.0
+    share: float = 0.0
+    """Of the box's longer side."""
+
+    def __bool__(self) -> bool:
+        return self.score > 0
+
+    @property
+    def widest(self) -> float:
+        return SCORE_TOLERANCE + _STRAY * self.score
+
+
+EXACT = Slack()
+FLOAT = Slack(0.03, 1.0, 0.03)
+"""An FP16 engine, and an input that is off by a grey level."""
+COARSE = Slack(0.12, 2.0, 0.08)
+"""A BF16, INT8 or FP8 engine."""
+
+
+@dataclass(frozen=True)
+class Pool:
+    """Every row that could have come out."""
+
+    rows: Array
+    table: Array | None = None
+    """Each row's score for every class, where the choice among classes is still open."""
+    threshold: float | None = None
+    """The score that a row needs to go on, if that too is still open."""
+    optional: Array | None = None
+    """Rows whose absence proves nothing."""
+
+    def with_boxes(self, boxes: Array) -> "Pool":
+        return replace(self, rows=np.column_stack([boxes, self.rows[:, 4:6]]))
+
+    def only(self, index: Array) -> "Pool":
+        table, optional = (None if part is None else part[index] for part in (self.table, self.optional))
+        return Pool(self.rows[index], table, self.threshold, optional)
+
+    def score_as(self, index: Array, classes: Array, tie: float) -> Array:
+        """The score of each row under a class that is its best or within `tie` of it; otherwise minus infinity."""
+        best = self.rows[index, 4]
+        if self.table is None:
+            return np.where(self.rows[index, 5] == classes, best, -np.inf)
+        valid = (classes >= 0) & (classes < self.table.shape[1]) & (classes % 1 == 0)
+        scores = self.table[index, np.where(valid, classes, 0).astype(np.intp)]
+        return np.where(valid & (scores >= best - tie), scores, -np.inf)
+
+    def alike(self, rows: Array, tolerance: float) -> Array:
+        """`[rows, pool]`: the gap in score, or infinity if it is past `tolerance` or the class is another."""
+        gaps = np.abs(self.score_as(np.arange(len(self.rows)), rows[:, 5:6], tolerance) - rows[:, 4:5])
+        return np.where(gaps <= tolerance, gaps, np.inf)
+
+
+@dataclass(frozen=True)
+class Twins:
+    index: Array
+    """For each returned row, its row of the pool."""
+    gaps: Array
+    """Between their scores."""
+
+
+def leeway(rows: Array, pixels: float = PIXEL_TOLERANCE) -> Array:
+    """`[N,4]`: how far each corner may be off through the stage's own rounding."""
+    return np.repeat(pixels + HALF_STEP * np.abs(rows[:, :4]).max(1, initial=0, keepdims=True), 4, 1)
+
+
+def find_twins(rows: Array, pool: Pool, own: Array, slack: Slack, gain: float = 1.0) -> Twins | None:
+    """A different row of the pool for each of `rows`, or `None` if one has none. `own` is their `leeway`."""
+    if len(rows) > len(pool.rows) or not np.isfinite(rows).all():
+        return None
+    noise = slack.pixels / gain + slack.share * np.abs(rows[:, 2:4] - rows[:, :2]).max(1, initial=0, keepdims=True)
+    reach = own + _STRAY * noise
+    # Only rows whose corners add up to nearly the same are compared, so thousands of boxes stay cheap.
+    keys = np.nan_to_num(pool.rows[:, :4].sum(1, dtype=np.float64), nan=np.inf)
+    order = np.argsort(keys)
+    sums = rows[:, :4].sum(1, dtype=np.float64)
+    low, high = (np.searchsorted(keys[order], sums + sign * reach.sum(1)) for sign in (-1, 1))
+    if (high == low).any():
+        return None
+    left = np.repeat(np.arange(len(rows)), high - low)
+    right = order[np.arange(len(left)) - np.repeat(np.cumsum(high - low) - high, high - low)]
+    near = (np.abs(rows[left, :4] - pool.rows[right, :4]) <= reach[left]).all(1)
+    left, right = left[near], right[near]
+    gaps = np.abs(pool.score_as(right, rows[left, 5], slack.widest) - rows[left, 4])
+    left, right, gaps = (column[gaps <= slack.widest] for column in (left, right, gaps))
+    shifts = rows[left, :4] - pool.rows[right, :4]
+    off = (np.abs(shifts) / (own + noise)[left]).max(1, initial=0)
+    # A score that agrees to float32's rounding is no coincidence.
+    distance = off + gaps / (SCORE_TOLERANCE + slack.score) - (gaps < 1e-5)
+    chosen, taken = np.full(len(rows), -1), set()
+    for pair in np.argsort(distance, kind="stable").tolist():
+        if chosen[left[pair]] < 0 and right[pair] not in taken:
+            chosen[left[pair]] = pair
+            taken.add(right[pair])
+    if (chosen < 0).any():
+        return None
+    if slack and len(rows):
+        strays = (off[chosen] > 1) | (gaps[chosen] > SCORE_TOLERANCE + slack.score)
+        # Noise averages out; an offset does not.
+        biased = np.abs(np.median(shifts[chosen], 0)) > np.median(own + 2 * noise / len(rows), 0)
+        if biased.any() or strays.sum() > 1 + len(rows) // 10:
+            return None
+    return Twins(right[chosen], gaps[chosen])

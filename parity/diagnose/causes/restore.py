@@ -1,0 +1,85 @@
+"""The ways in which boxes get mapped back to the source image."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from parity.core.tensors import Array
+from parity.diagnose.causes.base import Cause, Seen
+from parity.diagnose.causes.pool import Pool, Slack, leeway
+from parity.stages.geometry import Placement
+from parity.stages.restore import TOLERANCE_NETWORK_PIXELS, Restore, by_corner
+
+_VOTERS = 4
+
+
+@dataclass(frozen=True)
+class Inverse:
+    """Each array is x, y, x, y."""
+
+    offset: Array
+    gain: Array
+    limit: Array | None
+    causes: tuple[Cause, ...] = ()
+
+    def __call__(self, boxes: Array) -> Array:
+        restored = (boxes[:, :4] - self.offset) / self.gain
+        return restored if self.limit is None else np.clip(restored, 0, self.limit)
+
+    def leeway(self, rows: Array) -> Array:
+        """Whole pixels are no fault, nor is clipping to the last. A cv::Rect truncates both corner and size."""
+        own = leeway(rows, TOLERANCE_NETWORK_PIXELS / float(self.gain.min()))
+        if (rows[:, :4] % 1 == 0).all():
+            return own + np.array([1, 1, 2, 2])
+        return own if self.limit is None else own + (rows[:, :4] == self.limit - 1)
+
+
+def applied(seen: Seen) -> Placement:
+    stage = seen.pipeline.stages[Restore.name]
+    assert isinstance(stage, Restore)
+    return stage.preprocess.placement(seen.sample.size)
+
+
+def right_inverses(seen: Seen) -> list[Inverse]:
+    """Of the geometry that the target applied, and of the reference's: mending the first makes the second right."""
+    placements = applied(seen), seen.pipeline.before.placement(seen.sample.size)  # type: ignore[attr-defined]
+    return [Inverse(*by_corner(placement)) for placement in dict.fromkeys(placements)]
+
+
+def inverses(seen: Seen, pool: Pool, rows: Array, slack: Slack) -> Iterator[Inverse]:
+    """The right ones, then those with a fitted offset, then each without its clipping."""
+    found = right_inverses(seen)
+    yield from found
+    for inverse in _shifted(seen, found[0], pool, rows, slack):
+        found.append(inverse)
+        yield inverse
+    unclipped = Cause(Restore.name, "unknown", "boxes are not clipped to the image", "Clip each corner to the image.")
+    yield from (replace(inverse, limit=None, causes=(*inverse.causes, unclipped)) for inverse in found)
+
+
+def _shifted(seen: Seen, right: Inverse, pool: Pool, rows: Array, slack: Slack) -> Iterator[Inverse]:
+    assert right.limit is not None
+    canvas = np.tile(applied(seen).canvas[::-1], 2)
+    fix = "Subtract the padding that preprocess really added, then divide by its scale."
+
+    def inverse(offset: Array, gain: Array = right.gain, more: str = "") -> Inverse:
+        used, added = (f"{pad[0] + 0:.3g} and {pad[1] + 0:.3g}" for pad in (np.round(offset, 1), right.offset))
+        message = f"on {seen.sample.name} it takes off pads of {used} (x and y), but {added} were added{more}"
+        fitted = {"image": seen.sample.name, "offset": offset[:2].tolist(), "applied": right.offset[:2].tolist()}
+        return Inverse(offset, gain, right.limit, (Cause(Restore.name, "pad-offset", message, fix, fitted),))
+
+    spare = canvas - right.limit * right.gain
+    for offset in (0 * spare, spare / 2, spare, right.offset[::-1], -right.offset):
+        yield inverse(offset)
+    for offset in (0 * spare, right.offset):
+        yield inverse(offset, canvas / right.limit, ", and it scales as if the image had been stretched")
+    inside = (rows[:, :4] > 0) & (rows[:, :4] < right.limit - 1)
+    voters = np.argsort(-inside.sum(1), kind="stable")[:_VOTERS]
+    for voter, gaps in zip(voters, pool.alike(rows[voters], slack.widest), strict=True):
+        for twin in np.argsort(gaps)[: min(np.isfinite(gaps).sum(), 6 if slack else 2)]:
+            shift = (pool.rows[twin, :4] - rows[voter, :4] * right.gain - right.offset) * inside[voter]
+            by_axis = shift.reshape(2, 2).sum(0) / np.maximum(inside[voter].reshape(2, 2).sum(0), 1)
+            # A lone row fits any offset, so its other corner has to agree too.
+            if len(rows) > 1 or inside[voter].sum() > 2:
+                yield inverse(right.offset + np.tile(by_axis, 2))
