@@ -62,7 +62,8 @@ def _classes(pipeline: ClassPipeline, photo: Photo, sample: Sample, right: Trace
             labels += rows[:, 0].astype(int).tolist()
             shares[rows[:, 0].astype(int)] = np.nan_to_num(rows[:, 1])
         sides.append(shares.tolist())
-    photo.classes = [ClassShare(label=n, reference=sides[0][n], actual=sides[1][n]) for n in dict.fromkeys(labels)]
+    shown = sorted(set(labels), key=lambda label: -max(side[label] for side in sides))
+    photo.classes = [ClassShare(label=n, reference=sides[0][n], actual=sides[1][n]) for n in shown]
 
 
 @annotate.register
@@ -82,8 +83,8 @@ def _pixels(pipeline: PixelPipeline, photo: Photo, sample: Sample, right: Trace,
     palette = np.zeros((count + 1, 4), np.uint8)  # The last row is for -1.
     for label, colour in colours.items():
         palette[label] = *bytes.fromhex(colour[1:])[::-1], 170
-    stripes = np.array([[0, 0, 0, 0], [0, 0, 0, 220], [255, 255, 255, 220]], np.uint8)
-    changed = stripes[(wanted != got) * (1 + np.indices(wanted.shape).sum(0) // 2 % 2)]
+    stripes = np.indices(wanted.shape).sum(0) % max(4, max(wanted.shape) // 80) < 2
+    changed = np.where(((wanted != got) & stripes)[..., None], np.uint8([255, 255, 255, 200]), np.uint8(0))
     photo.maps = ClassMaps(
         reference=png(palette[wanted]), actual=png(palette[got]), changed=png(changed), colours=colours
     )

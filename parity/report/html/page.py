@@ -6,6 +6,7 @@ from collections.abc import Iterable
 
 import msgspec
 
+from parity.core.accuracy import STAGE as GATE
 from parity.core.results import Finding, Results
 from parity.report.html import words
 from parity.report.html.payload import payload, place_of
@@ -36,7 +37,9 @@ def report_page(results: Results) -> str:
         target = results.targets[number]
         if (place := place_of(finding, target)) is not None:
             return f"#t{number}-layer-{place}"
-        stages = [stage.name for stage in target.stages]
+        if finding.stage == GATE and target.accuracy:
+            return f"#t{number}-accuracy"
+        stages = [stage.name for stage in words.stages(target)]
         return f"#t{number}" + (f"-stage-{stages.index(finding.stage)}" if finding.stage in stages else "")
 
     return render(
@@ -46,6 +49,7 @@ def report_page(results: Results) -> str:
         leading=words.leading_target(results),
         link=link,
         words=words,
+        gate=GATE,
         shown=sum(map(words.has_evidence, results.targets)),
         axis=Axis,
         uri=lambda jpeg: "data:image/jpeg;base64," + base64.b64encode(jpeg).decode(),

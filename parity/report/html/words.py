@@ -1,9 +1,10 @@
-"""The report's opening sentences, and its figures as text."""
+"""What the report says first: its opening sentences, and the order of a target's evidence."""
 
 from dataclasses import dataclass
 
 from parity.compare.detections import describe
-from parity.core.results import Results, Target
+from parity.core.accuracy import STAGE as GATE
+from parity.core.results import Results, StageResult, Target
 
 
 @dataclass(frozen=True)
@@ -15,7 +16,8 @@ class Opening:
 def verdict(results: Results) -> Opening:
     """Whether to ship, claiming no more than was checked."""
     if results.verdict == "error":
-        return Opening("No verdict", sentence(results.reason or "nothing was compared"))
+        undecided = any(target.accuracy and target.accuracy.decision == "undecided" for target in results.targets)
+        return Opening("Too few images to tell" if undecided else "No verdict", sentence(results.reason))
     if results.repair:
         return Opening("Repaired" if results.repair.met else "Not repaired", results.repair.summary)
     if results.study:
@@ -39,12 +41,25 @@ def has_evidence(target: Target) -> bool:
     return bool(checked or target.layers or target.images or target.accuracy)
 
 
+def stages(target: Target) -> list[StageResult]:
+    """Without the gate's, which has a section of its own."""
+    return [stage for stage in target.stages if not (stage.name == GATE and target.accuracy)]
+
+
+def sections(target: Target) -> list[str]:
+    """Those that have something to show, with the one that shows the fault first."""
+    failed = {stage.name for stage in stages(target) if stage.status == "fail"}
+    order = ["layers", "images", "stages"] if failed == {"engine"} else ["stages", "images", "layers"]
+    content = {"accuracy": target.accuracy, "layers": target.layers, "images": target.images, "stages": stages(target)}
+    return [name for name in ("accuracy", *order) if content[name]]
+
+
 def _pass(results: Results) -> Opening:
     passed = [target for target in results.targets if target.status == "pass"]
     title = "Fit to ship"
     text = f"{_names(passed)} {'matches' if len(passed) == 1 else 'match'} the reference."
     if (leading := leading_target(results)) and leading.accuracy:
-        text += " " + (f"At worst, {_harm(leading)}." if len(passed) > 1 else _harm(leading) + ".")
+        text += " " + (f"At worst, {_harm(leading)}." if len(passed) > 1 else sentence(_harm(leading)))
     if not any(target.agreement or target.accuracy for target in passed):
         title, text = "The layers match", f"{text} Only tensors were compared, not the final results."
     if emulated := [target for target in passed if target.emulated]:
@@ -57,19 +72,20 @@ def _pass(results: Results) -> Opening:
 
 def _failure(results: Results) -> Opening:
     failed = [target for target in results.targets if target.status == "fail"]
-    passed = [target for target in results.targets if target.status == "pass"]
-    title, parts = f"Do not ship {_names(failed)}" if passed and failed else "Do not ship", []
-    if (leading := leading_target(results)) and (harm := _harm(leading)):
-        parts.append(f"With {leading.name}, {harm}.")
-    stages = {stage.name for stage in leading.stages if stage.status == "fail"} if leading else set()
-    own = [finding for finding in results.findings if leading and finding.target == leading.name]
-    if places := list(dict.fromkeys(f.stage for f in own if f.stage in stages and f.stage in results.stages)):
+    some_pass = any(target.status == "pass" for target in results.targets)
+    title = f"Do not ship {_names(failed)}" if some_pass and failed else "Do not ship"
+    if (leading := leading_target(results)) is None:
+        return Opening(title, sentence(results.reason))
+    parts = []
+    if harm := _harm(leading):
+        parts.append(f"With {leading.name}, {harm}." if failed[1:] else sentence(harm))
+    own = [finding for finding in results.findings if finding.target == leading.name]
+    faulty = {stage.name for stage in stages(leading) if stage.status == "fail"}
+    if places := list(dict.fromkeys(finding.stage for finding in own if finding.stage in faulty)):
         layer = f", at {own[0].layer}" if own[0].layer and len(places) == 1 else ""
         where, noun = ("The faults are", "stages") if places[1:] else ("The fault is", "stage")
         parts.append(f"{where} in the {_listed(places)} {noun}{layer}.")
-    if passed:
-        parts.append(f"{_names(passed)} {'passes' if len(passed) == 1 else 'pass'}.")
-    return Opening(title, " ".join(parts) or sentence(results.reason))
+    return Opening(title, " ".join(parts))
 
 
 def _harm(target: Target) -> str:

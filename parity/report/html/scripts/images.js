@@ -20,14 +20,12 @@ function drawImages(host, { images, imageCount }) {
   }
 
   const title = images.length < imageCount
-    ? `The ${count(images.length)} most changed of ${count(imageCount)} images`
-    : `All ${count(imageCount)} images, most changed first`;
+    ? `List of ${count(images.length)} of the ${count(imageCount)} images`
+    : `List of all ${count(imageCount)} images`;
   const list = html("details", { open: pictured.length || images.length > 10 ? null : "" }, html("summary", {}, title), table(
     [["Image"], ["Changes"], ["Differs by", "figure"]], images.map((image) => [image.name, image.summary, differs(image)])));
   const strip = html("div", { class: "strip", role: "group", "aria-label": "The worst images" }, buttons);
-  const lead = html("p", { class: "note" }, pictured.length < imageCount
-    ? `The ${pictured.length} that changed most, of ${count(imageCount)}.`
-    : "Most changed first.");
+  const lead = html("p", { class: "note" }, `${pictured.length} of ${count(imageCount)} images, most changed first.`);
   fill(host, pictured.length > 1 && [lead, strip], pictured.length > 0 && viewer, list);
   if (pictured.length) show(pictured[0]);
 }

@@ -10,18 +10,17 @@ function layerChart(layers, total, first, choose) {
   const pitch = (frame) => (frame.right - frame.left) / total;
   const culprits = layers.filter((layer) => layer.culprit);
   const faulty = layers.filter((layer) => layer.culprit || layer.wrong);
-  const errors = (...fields) => logarithmic(fields.flatMap(values), percent);
 
   const rows = [
     {
       field: "accumulated", title: "Accumulated error", caption: "all that has built up, as a share of the signal",
-      y: errors("accumulated"),
+      y: logarithmic(values("accumulated"), percent),
       draw: (frame) => line(points(frame, layers, "accumulated")),
     },
     {
       field: "isolated", title: "Isolated error",
       caption: ["the layer's own", values("limit").length > 0 && key("area", "what its precision explains")],
-      y: errors("isolated", "limit"),
+      y: logarithmic([...values("isolated"), ...values("limit").map((limit) => Math.min(limit, 1))], percent, 5),
       draw: (frame) => [
         columns(frame, "area", having("limit").map(({ at, limit }) => [frame.x(at - 0.5), frame.x(at + 0.5), frame.y(limit)])),
         dots(points(frame, layers, "isolated"), Math.min(5, Math.max(2, pitch(frame)))),
@@ -40,7 +39,7 @@ function layerChart(layers, total, first, choose) {
   const mark = (layer) => {
     chosen = layer;
     for (const { frame, cursor } of cursors.values()) {
-      for (const end of ["x1", "x2"]) cursor.setAttribute(end, frame.x(layer.at));
+      fill(cursor, upright(frame, frame.x(layer.at), "cursor"));
     }
   };
   const figures = rows.map((row, index) => {
@@ -48,7 +47,7 @@ function layerChart(layers, total, first, choose) {
     if (!last && !values(row.field).some(Boolean)) return figure(row.title, "is zero throughout");
     const size = { title: `${row.title} by layer`, height: last ? 120 : 106, x, y: row.y, xLabels: last };
     return figure(row.title, row.caption, plot(size, (frame) => {
-      const cursor = upright(frame, frame.x(chosen.at), "cursor");
+      const cursor = svg("g", {}, chosen && upright(frame, frame.x(chosen.at), "cursor"));
       cursors.set(row, { frame, cursor });
       return [
         row.draw(frame), cursor,

@@ -28,7 +28,7 @@ function layerDetail(layer, layers, link) {
       ? [channelErrors(detail), heatMap(detail), worstElements(detail)]
       : figure("Error", "none: both sides are identical on this image")),
     html("dl", {}, facts.filter(([, value]) => value).map(([name, value]) => [html("dt", {}, name), html("dd", {}, value)])),
-    !layer.dump && html("p", { class: "note" }, "Its values were not saved. Set dump_layers = true in the case file to dump every layer."),
+    !layer.dump && html("p", { class: "note" }, "Its values were not saved. --dump-layers dumps every layer."),
   ];
 }
 

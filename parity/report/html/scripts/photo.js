@@ -30,12 +30,12 @@ function photoView(photo, name) {
   return view;
 }
 
-/** The target's side shows, dashed, where a lost or moved box should have been. */
+/** The target's side shows, dashed, where a lost, moved or reshaped object should have been. */
 function boxes({ detections, size: [height, width] }, side) {
   const shape = ({ corners: [x1, y1, x2, y2], outline }, kind) => svg("g", { class: kind },
     outline && svg("path", { d: outline.map((points) => `M${points.join(" ")}Z`).join("") }),
     svg("rect", { x: Math.min(x1, x2), y: Math.min(y1, y2), width: Math.abs(x2 - x1), height: Math.abs(y2 - y1) }));
-  const ghosted = (found) => side === "actual" && ["lost", "moved"].includes(found.change);
+  const ghosted = (found) => side === "actual" && ["lost", "moved", "reshaped"].includes(found.change);
   const marks = [...detections].reverse().map((found) => [
     ghosted(found) && shape(found.reference, `${found.change} ghost`),
     found[side] && shape(found[side], found.change),
@@ -52,7 +52,7 @@ function boxes({ detections, size: [height, width] }, side) {
     taken.push([x, y]);
     const change = side === "actual" && ["lost", "new", "moved"].includes(found.change) ? `${found.change} ` : "";
     const text = `${change}${className(box.label)}${found[side] ? ` ${box.score.toFixed(2)}` : ""}`;
-    const place = x > 0.8 ? `right: ${Math.max(0, 100 - (100 * box.corners[2]) / width)}%` : `left: ${100 * x}%`;
+    const place = x > 0.7 ? `right: ${Math.max(0, 100 - (100 * box.corners[2]) / width)}%` : `left: ${100 * x}%`;
     return html("span", { class: found.change, style: `${place}; top: max(0px, ${100 * y}% - 14px)` }, text);
   });
   return [

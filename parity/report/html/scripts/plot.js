@@ -14,16 +14,16 @@ function linear(low, high, label = number) {
   return { place: (value) => (value - low) / span, ticks, label };
 }
 
-/** Whole decades around the positive values, at most eight. Anything lower lies on the floor. */
-function logarithmic(values, label) {
+/** Whole decades around the positive values, at most `most`. Anything lower lies on the floor. */
+function logarithmic(values, label, most = 8) {
   const positive = values.filter((value) => value > 0);
   const high = positive.length ? Math.ceil(Math.log10(largest(positive))) : 0;
-  const low = Math.min(high - 1, Math.max(high - 8, Math.floor(Math.log10(smallest([1, ...positive])))));
+  const low = Math.min(high - 1, Math.max(high - most, Math.floor(Math.log10(smallest([1, ...positive])))));
   const ticks = (wanted) => {
     const step = Math.ceil((high - low) / wanted);
     return Array.from({ length: Math.floor((high - low) / step) + 1 }, (_, i) => 10 ** (high - i * step));
   };
-  return { place: (value) => (value > 0 ? Math.max(0, (Math.log10(value) - low) / (high - low)) : 0), ticks, label };
+  return { place: (value) => (value > 0 ? Math.min(1, Math.max(0, (Math.log10(value) - low) / (high - low))) : 0), ticks, label };
 }
 
 /** `draw` gets the frame, whose `x` and `y` take values to pixels, and returns the marks. */
@@ -72,6 +72,6 @@ function tagAt(frame, x, y, text, tone) {
   return svg("text", { class: tone, x: x + (before ? -8 : 8), y, "text-anchor": before ? "end" : "start" }, shown);
 }
 
-const key = (kind, text) => [html("i", { class: `key ${kind}` }), text];
+const key = (kind, text) => html("span", { class: "keyed" }, html("i", { class: `key ${kind}` }), text);
 const figure = (title, caption, content) =>
   html("figure", {}, html("figcaption", {}, html("b", {}, title), " ", caption), content);

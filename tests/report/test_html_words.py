@@ -1,0 +1,43 @@
+"""The verdict claims no more than was checked."""
+
+import pytest
+
+from parity.core.results import Agreement, Finding, Results, StageResult, Target
+from parity.report.html.words import sentence, verdict
+
+
+def target(name, status="pass", **fields):
+    stages = [StageResult(name=stage, status=status) for stage in ("preprocess", "nms")]
+    return Target(name=name, status=status, stages=stages, **{"agreement": Agreement()} | fields)
+
+
+@pytest.mark.parametrize(
+    ("targets", "title", "caveat"),
+    [
+        ([target("a")], "Fit to ship", "a matches the reference."),
+        ([target("a"), target("b", "skip")], "Fit to ship", "Not checked: b."),
+        ([target("a"), target("b", emulated=True)], "Fit to ship", "b ran only in emulation."),
+        ([target("a", emulated=True)], "Passes in emulation", "a ran only in emulation."),
+        ([target("a", agreement=None)], "The layers match", "not the final results."),
+    ],
+)
+def test_a_pass_names_what_it_does_not_cover(targets, title, caveat):
+    opening = verdict(Results(verdict="pass", targets=targets))
+    assert opening.title == title
+    assert opening.text.endswith(caveat)
+
+
+def test_a_failure_names_its_targets_its_harm_and_its_stages():
+    harm = Agreement(cost=1, weight=4, counts={"kept": 3, "lost": 1})
+    findings = [Finding(target="c", stage=stage, message="") for stage in ("preprocess", "nms")]
+    targets = [target("a"), target("b", "fail"), target("c", "fail", agreement=harm)]
+    opening = verdict(Results(verdict="fail", targets=targets, findings=findings))
+    assert opening.title == "Do not ship b and c"
+    assert opening.text == (
+        "With c, the results differ by 25.0% (3 kept, 1 lost). The faults are in the preprocess and nms stages."
+    )
+
+
+def test_a_sentence_keeps_the_case_of_names():
+    texts = "it clips", "mAP drops.", "model.22 is wrong", ""
+    assert list(map(sentence, texts)) == ["It clips.", "mAP drops.", "model.22 is wrong.", ""]
