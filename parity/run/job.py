@@ -116,6 +116,8 @@ def _anchored(written: Settings, folder: Path) -> Settings:
         return str(folder / Path(text.replace("\\", "/")).expanduser())
 
     def path_or_name(text: str) -> str:  # It may name a module, or weights to download.
+        if text.startswith("pycuda:"):
+            return "pycuda:" + path_or_name(text.removeprefix("pycuda:"))
         return path(text) if re.search(r"[\\/]", text) or Path(path(text.partition(":")[0])).exists() else text
 
     changed: Settings = {key: path(written[key]) for key in _PATH_KEYS if key in written}

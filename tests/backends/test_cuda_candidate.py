@@ -5,6 +5,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from parity import api
 from parity.backends import cuda
 from parity.backends.cuda.candidate import KernelCandidate, is_kernel
 from parity.core.case import Case
@@ -52,6 +53,14 @@ def test_the_faulty_letterbox_shows_all_three_faults(size):
     assert problem
     assert set(faults) == {"out-of-bounds", "unwritten"}
     assert f"{3 * 64 * (64 - 36):,} of its" in faults["unwritten"]
+
+
+def test_a_run_names_all_three(photos, tmp_path):
+    candidates = {"preprocess": str(EXAMPLES / "letterbox_faulty.cu")}
+    results = api.run("yolov8", candidates=candidates, images=photos, limit=2, out=tmp_path / "out")
+    assert results.verdict == "fail"
+    named = {finding.evidence.get("check", finding.cause) for finding in results.findings}
+    assert named - {"pad-value"} == {"resize-sampling", "unwritten", "out-of-bounds"}
 
 
 @pytest.mark.parametrize(

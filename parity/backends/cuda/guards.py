@@ -84,7 +84,8 @@ class Trial:
                     f"reads outside its buffers: {moved:,} elements depend on what lies there"
                 )
             if moved := _differences(usual, spare):
-                self.faults.setdefault("out-of-bounds", f"lets threads past the edge change {moved:,} output elements")
+                what = f"lacks a bounds check: threads past the edge overwrite {moved:,} output elements"
+                self.faults.setdefault("out-of-bounds", what)
         return self._call.result(usual)
 
     def _once(self, *, guard: int = _GUARDS[0], poisoned: bool = False, spare_blocks: int = 0) -> Array:
