@@ -6,6 +6,9 @@ from msgspec import Struct, field
 
 Decision: TypeAlias = Literal["pass", "fail", "undecided"]
 
+STAGE = "accuracy"
+"""What the gate goes by among a target's stages."""
+
 
 class Figure(Struct, kw_only=True):
     """One figure, for the target and the reference."""

@@ -5,17 +5,19 @@ import shlex
 import pytest
 
 from parity.core.errors import ParityError, one_line
-from parity.core.options import OPTIONS
+from parity.core.options import GATE_OPTIONS, OPTIONS
+
+_OPTIONS = (*OPTIONS, *GATE_OPTIONS)
 
 
 def activate(config: pytest.Config, parser: pytest.Parser, args: list[str], targets: list[str]) -> None:
     """Our options are registered under a prefix, because the user's conftest may have a `--model` of its own."""
     command = shlex.join(["pytest", *config.invocation_params.args])
     group = parser.getgroup("parity", "parity (after `pytest parity`, the `parity-` prefix may be left out)")
-    for option in OPTIONS:
+    for option in _OPTIONS:
         kind = {"action": "store_true"} if option.kind is bool else {"type": option.kind, "metavar": option.metavar}
         group.addoption(f"--parity-{option.flag[2:]}", default=None, help=option.help, **kind)
-    flags = {option.flag for option in OPTIONS}
+    flags = {option.flag for option in _OPTIONS}
     args[:] = [f"--parity-{arg[2:]}" if arg.partition("=")[0] in flags else arg for arg in args]
     config.known_args_namespace.file_or_dir = parser.parse_known_args(args).file_or_dir
     config.pluginmanager.register(_Starter(command, targets), "parity-starter")
@@ -33,8 +35,10 @@ class _Starter:
         from parity.testing.suite import Suite
 
         config.args[:] = [arg for arg in config.args if arg not in self._targets]
-        job = Job.of(command=self._command, **{o.name: config.getoption(f"parity_{o.name}") for o in OPTIONS})
+        options = {option.name: config.getoption(f"parity_{option.name}") for option in _OPTIONS}
+        updating = bool(options.pop("update_baseline"))
+        job = Job.of(command=self._command, **options)
         try:
-            config.pluginmanager.register(Suite(config, job), "parity-suite")
+            config.pluginmanager.register(Suite(config, job, updating), "parity-suite")
         except ParityError as error:
             raise pytest.UsageError(one_line(error)) from None

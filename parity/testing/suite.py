@@ -13,12 +13,15 @@ import pytest
 from filelock import FileLock
 from rich.console import Console
 
+from parity.core.accuracy import STAGE as GATE_STAGE
 from parity.core.errors import ParityError, one_line
 from parity.core.paths import write_atomically
 from parity.core.results import Results
+from parity.report.gate import show_gate
 from parity.report.publish import publish, publishing
 from parity.report.terminal import finding_title, plain, show_results, showing_progress
 from parity.run.execute import Run
+from parity.run.gate.beside import gate_beside
 from parity.run.inputs import weights_label
 from parity.run.job import Job
 from parity.run.plan import TargetPlan
@@ -33,9 +36,10 @@ _SHARED_FOLDER = "PARITY_SHARED_FOLDER"
 class Suite:
     """The plugin for one run. Each target is checked once, by whichever process first needs it."""
 
-    def __init__(self, config: pytest.Config, job: Job) -> None:
+    def __init__(self, config: pytest.Config, job: Job, update_baseline: bool = False) -> None:
         self._run = Run(job, guarded=True)
         self.plans = self._run.plans
+        self.gate = gate_beside(self._run, update_baseline)
         self._config = config
         self._results: Results | None = None
         self._controls = not hasattr(config, "workerinput") and not config.getoption("collectonly")
@@ -81,6 +85,15 @@ class Suite:
                 self._outcomes[plan.name] = reason or self._once(f"target-{plan.name}", Outcome, check)
         return self._outcomes[plan.name]
 
+    def gated(self, plan: TargetPlan) -> Outcome | str:
+        """The gate's outcome for the target, or why there can be none."""
+        if isinstance(checked := self.outcome(plan), str):
+            return checked
+        assert self.gate
+        with self._progress():
+            reason = self._once("gate", Results, partial(self.gate.open, hasattr(self._config, "workerinput"))).reason
+            return self._once(f"gate-{plan.name}", Outcome, partial(self.gate.check_after, plan, checked, reason))
+
     def _progress(self) -> ExitStack:
         """Drawn on the real terminal, below pytest's own line."""
         stack = ExitStack()
@@ -112,7 +125,11 @@ class Suite:
         results = self._saved("reference", Results) or Results(verdict="error", reason="no check was selected")
         if not results.reason:
             outcomes = {plan.name: self._saved(f"target-{plan.name}", Outcome) for plan in self.plans}
-            results = self._run.finish(results, filter(None, outcomes.values()))
+            gated = {name: self._saved(f"gate-{name}", Outcome) for name in outcomes}
+            results = self._run.finish(results, filter(None, (gated[name] or outcomes[name] for name in outcomes)))
+            if self.gate and (opened := self._saved("gate", Results)):
+                results.notes += opened.notes
+                results = self.gate.conclude(results)
             if left_out := [name for name, outcome in outcomes.items() if outcome is None]:
                 results.notes.append(f"not run: {', '.join(left_out)}")
             if results.verdict == "pass" and exitstatus and left_out:
@@ -128,7 +145,7 @@ class Suite:
             colour = terminalreporter.hasmarkup
             console = Console(force_terminal=colour, no_color=not colour, highlight=False)
             with console.capture() as screen:
-                show_results(console, self._results, self._run.job.out)
+                show_results(console, self._results, self._run.job.out, partial(show_gate, results=self._results))
             terminalreporter.write(screen.get())
 
 
@@ -139,7 +156,7 @@ class Checks(pytest.Collector):
 
     def collect(self) -> Iterator["StageItem"]:
         for plan in self._suite.plans:
-            for stage in plan.stages:
+            for stage in (*plan.stages, *([GATE_STAGE] if self._suite.gate else [])):
                 item = StageItem.from_parent(
                     self, name=f"{stage}[{plan.name}]", suite=self._suite, plan=plan, stage=stage
                 )
@@ -153,7 +170,7 @@ class StageItem(pytest.Item):
         self._suite, self._plan, self._stage = suite, plan, stage
 
     def runtest(self) -> None:
-        outcome = self._suite.outcome(self._plan)
+        outcome = (self._suite.gated if self._stage == GATE_STAGE else self._suite.outcome)(self._plan)
         if isinstance(outcome, str):
             self.session.shouldfail = "the reference could not be run"
             pytest.fail(plain(outcome).plain, pytrace=False)
@@ -162,7 +179,7 @@ class StageItem(pytest.Item):
         if result.status == "skip":
             pytest.skip(result.summary)
         if result.status != "pass":
-            findings = [finding for finding in outcome.findings if finding.stage == self._stage]
+            findings = [finding for finding in outcome.findings if self._stage in (finding.stage, GATE_STAGE)]
             lines = [f"{finding_title(finding)} {finding.message}. {finding.fix}" for finding in findings]
             pytest.fail("\n".join(plain(line).plain for line in lines or [result.summary]), pytrace=False)
 

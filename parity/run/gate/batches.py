@@ -82,12 +82,15 @@ class Batches:
         found = restore(nms(decode(outputs, stage), self._reference.case.nms), placements).to_host()
         return [self._metric.keep_rows(place.source, rows) for place, rows in zip(placements, found, strict=True)]
 
-    def _model(self, inputs: torch.Tensor) -> Sequence[torch.Tensor]:
-        def network(images: torch.Tensor) -> Sequence[torch.Tensor]:
-            return self._reference.forward_on_device({"images": images})
+    def _forward(self, images: torch.Tensor) -> Sequence[torch.Tensor]:
+        return self._reference.forward_on_device({"images": images})
 
-        self._reference_batch = self._reference_batch or (self._size if _takes_batches(network, inputs) else 1)
-        outputs = _in_parts(network, inputs, self._reference_batch)
+    def _model_batch(self, inputs: torch.Tensor) -> int:
+        self._reference_batch = self._reference_batch or (self._size if _takes_batches(self._forward, inputs) else 1)
+        return self._reference_batch
+
+    def _model(self, inputs: torch.Tensor) -> Sequence[torch.Tensor]:
+        outputs = _in_parts(self._forward, inputs, self._model_batch(inputs))
         if not all(output.isfinite().all() for output in outputs):
             raise InputError("the reference's own output is NaN or infinite on one of the images")
         return outputs
@@ -95,10 +98,13 @@ class Batches:
     def _target(self, inputs: torch.Tensor) -> Sequence[torch.Tensor]:
         engine, case = self._measurer.engine, self._reference.case
         spec, what = engine.inputs[0], case.onnx or case.engine or "the deployment"
-        size = spec.shape[0] or engine.batch_for(self._size)
+        is_module = self._measurer.target.backend == "torch"
+        size = self._model_batch(inputs) if is_module else spec.shape[0] or engine.batch_for(self._size)
 
         def network(images: torch.Tensor) -> Sequence[torch.Tensor]:
             outputs = engine.run_on_device({spec.name: images})  # type: ignore[attr-defined]
+            if is_module:
+                return list(outputs.values())
             if size == 1:
                 return list(bind_outputs(self._reference, outputs, what).values())
             slots = (
@@ -132,6 +138,6 @@ def _takes_batches(network: Network, inputs: torch.Tensor) -> bool:
     except Exception:  # The user's model.
         return False
     return all(
-        len(both) == 2 and both[1:].shape == one.shape and torch.allclose(both[1:], one, 1e-3, 1e-3)
+        len(both) == 2 and both[1:].shape == one.shape and (both[1:] - one).norm() <= 1e-3 * one.norm()
         for both, one in zip(together, alone, strict=True)
     )

@@ -10,7 +10,7 @@ from parity.accuracy.bootstrap import draw_weights
 from parity.accuracy.decision import ENOUGH_IMAGES, DeadClass, dead_classes, decide, unlabelled_scores
 from parity.accuracy.metric import Kept, Scores
 from parity.core import cache
-from parity.core.accuracy import Accuracy, ChangedImage, Step
+from parity.core.accuracy import STAGE, Accuracy, ChangedImage, Step
 from parity.core.errors import InputError
 from parity.core.progress import announce
 from parity.core.results import Agreement, Finding, StageResult, Status
@@ -24,8 +24,6 @@ from parity.run.gate.shards import collect, model_hash
 from parity.run.plan import TargetPlan
 from parity.run.reference import Reference
 from parity.run.target import Outcome
-
-STAGE = "accuracy"
 
 _CHANGED_IMAGES = 10
 _ALWAYS_COMPARED = 1000
@@ -59,10 +57,12 @@ def check_gate(
 
     findings = []
     if accuracy.decision == "fail":
-        stage = max(accuracy.waterfall, key=lambda step: step.drop).stage
+        # Under a floor alone, the reference is as much at fault as any stage.
+        costliest = max(accuracy.waterfall, key=lambda step: step.drop).stage
+        stage = costliest if trial.dead or _falls(accuracy) else STAGE
         evidence = {"images": [image.name for image in accuracy.changed], "dead": [one.name for one in trial.dead]}
         findings = [Finding(target=plan.name, stage=stage, message=accuracy.summary, evidence=evidence)]
-        if blame:
+        if blame and stage != STAGE:
             findings = explain(reference, plan, out, target, trial.suspects(), findings[0])
     if regressed:
         assert accuracy.baseline
@@ -71,6 +71,11 @@ def check_gate(
         if accuracy.decision != "fail":
             target.stages[-1].summary = accuracy.baseline.summary
     return Outcome(target, findings)
+
+
+def _falls(accuracy: Accuracy) -> bool:
+    figures = (*accuracy.figures, *accuracy.classes)
+    return any(one.decision == "fail" and one.limit is not None and one.drop > one.limit for one in figures)
 
 
 class _Trial:

@@ -1,19 +1,19 @@
 """A gate from start to finish."""
 
+import shutil
 from collections.abc import Iterable
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
 from parity.accuracy.baseline import read_baseline, write_baseline
-from parity.core.accuracy import BaselineComparison
+from parity.core.accuracy import STAGE, BaselineComparison
 from parity.core.errors import InputError
 from parity.core.results import Results
 from parity.run.execute import Run
-from parity.run.gate.check import STAGE, check_gate
+from parity.run.gate.check import check_gate
 from parity.run.gate.data import GateData
-from parity.run.gate.measure import REFERENCE, Measurer
-from parity.run.gate.shards import collect, forget_run
+from parity.run.gate.shards import run_folder
 from parity.run.job import Job
 from parity.run.reference import Reference
 from parity.run.target import Outcome
@@ -28,34 +28,26 @@ class GateRun(Run):
         if case.images is None and case.weights is None and case.limit is None:
             job = replace(job, options=job.options | {"limit": DEMO_SCENES})
         super().__init__(job, partial(check_gate, updating=update_baseline), guarded)
-        self._updating = update_baseline
+        self.updating = update_baseline
         self._baseline = Path(case.baseline).expanduser() if case.baseline else None
 
     def require_usable(self) -> None:
         if self.job.case.dumps or self.job.case.candidates:
             raise InputError("the gate runs each target itself; check dumps and candidates with `parity run`")
-        if self._updating and not self._baseline:
+        if self.updating and not self._baseline:
             raise InputError("--update-baseline needs --baseline FILE")
-        if self._baseline and (self._baseline.exists() or not self._updating):
+        if self._baseline and (self._baseline.exists() or not self.updating):
             read_baseline(self._baseline)
 
-    def clear(self) -> None:
-        super().clear()
+    def everything(self) -> Results:
         self.require_usable()
+        return super().everything()
 
     def describe(self) -> Results:
         results = super().describe()
         results.stages = self.worker.run(_order)
-        results.notes += self.notes()
+        results.notes += self.worker.run(label_notes)
         return results
-
-    def notes(self) -> list[str]:
-        """Reads the labels, so that bad ones are refused before any target is built."""
-        return self.worker.run(_notes)
-
-    def prepare(self) -> None:
-        """Run the reference now, so that processes which share the targets do not each run it."""
-        self.worker.run(_prepare)
 
     def finish(self, results: Results, outcomes: Iterable[Outcome]) -> Results:
         results = super().finish(results, outcomes)
@@ -64,11 +56,11 @@ class GateRun(Run):
         return self.conclude(results)
 
     def conclude(self, results: Results) -> Results:
-        """The run is complete: nothing is left to resume, and its figures may become the baseline."""
+        """If the run is complete, nothing is left to resume, and its figures may become the baseline."""
         results.stages.append(STAGE)
         if complete := all(target.accuracy or target.status == "skip" for target in results.targets):
-            forget_run(self.job)
-        if not self._updating or self._baseline is None:
+            shutil.rmtree(run_folder(self.job), ignore_errors=True)
+        if not self.updating or self._baseline is None:
             return results
         measured = {target.name: target.accuracy for target in results.targets if target.accuracy}
         if results.verdict == "fail" or not complete or not measured:
@@ -85,11 +77,7 @@ def _order(reference: Reference) -> list[str]:
     return reference.pipeline.order
 
 
-def _notes(reference: Reference) -> list[str]:
+def label_notes(reference: Reference) -> list[str]:
+    """Reads the labels, so that bad ones are refused before any target is built."""
     labels = GateData.of(reference).labels
     return labels.notes if labels else ["no labels: each drop is estimated from agreement with the reference"]
-
-
-def _prepare(reference: Reference) -> None:
-    data = GateData.of(reference)
-    collect(Measurer(data, None), [REFERENCE], data.samples.names)

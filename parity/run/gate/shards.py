@@ -1,6 +1,5 @@
 """Shards of images: the unit that is saved, cached, resumed and sent to a cluster."""
 
-import shutil
 from collections.abc import Generator, Iterator, Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass
@@ -8,6 +7,7 @@ from pathlib import Path
 from typing import TypeAlias
 
 import msgspec
+from msgspec.structs import replace
 
 from parity.accuracy.metric import Kept
 from parity.core import cache
@@ -116,9 +116,10 @@ def _folder(measurer: Measurer, side: Side) -> Path:
     """A target's results outlive only a run that did not finish: a driver or a plugin can change it unseen."""
     data = measurer.data
     if side or not data.case.gate.cache or data.reference.weights.key is None:
-        return cache.folder("gate-run", cache.digest(data.reference.job.case), lambda _: None)
+        return run_folder(data.reference.job)
     return cache.folder("gate-reference", data.key, lambda _: None)
 
 
-def forget_run(job: Job) -> None:
-    shutil.rmtree(cache.folder("gate-run", cache.digest(job.case), lambda _: None), ignore_errors=True)
+def run_folder(job: Job) -> Path:
+    """Where an unfinished run's shards lie. It may go on with another --out, or on a cluster."""
+    return cache.folder("gate-run", cache.digest(replace(job.case, out=None, cluster=None)), lambda _: None)

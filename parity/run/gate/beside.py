@@ -1,0 +1,66 @@
+"""The gate as one more check of each target in a plain run, as pytest has it."""
+
+from functools import partial
+
+from parity.core.accuracy import STAGE
+from parity.core.errors import ParityError, one_line
+from parity.core.results import Results, StageResult, Status, worst
+from parity.run.execute import Run
+from parity.run.gate.check import check_gate
+from parity.run.gate.data import GateData
+from parity.run.gate.measure import REFERENCE, Measurer
+from parity.run.gate.run import GateRun, label_notes
+from parity.run.gate.shards import collect
+from parity.run.plan import TargetPlan
+from parity.run.reference import Reference
+from parity.run.target import Outcome
+
+
+class GateBeside(GateRun):
+    """Works in the run's own worker, on its images."""
+
+    def __init__(self, run: Run, update_baseline: bool) -> None:
+        super().__init__(run.job, update_baseline=update_baseline)
+        self.job, self.worker = run.job, run.worker
+        self.require_usable()
+
+    def open(self, shared: bool) -> Results:
+        """The labels' notes, or why there can be no gate. Processes that share the targets share the reference."""
+        try:
+            notes = self.worker.run(label_notes)
+            if shared:
+                self.worker.run(_run_reference)
+        except ParityError as error:
+            return Results(verdict="error", reason=one_line(error))
+        return Results(verdict="pass", notes=notes)
+
+    def check_after(self, plan: TargetPlan, checked: Outcome, obstacle: str) -> Outcome:
+        """`checked`, with the gate's result added. Blame is not run again where it has spoken."""
+        target = checked.target
+        if target.status == "skip" or obstacle:
+            status: Status = "skip" if target.status == "skip" else "error"
+            result = StageResult(name=STAGE, status=status, summary=target.reason if status == "skip" else obstacle)
+        else:
+            self._check = partial(check_gate, updating=self.updating, blame=not checked.findings)
+            gated = self.check(plan)
+            summary = gated.target.reason or gated.target.stages[-1].summary
+            result = StageResult(name=STAGE, status=gated.target.status, summary=summary)
+            target.accuracy, target.layers = gated.target.accuracy, gated.target.layers or target.layers
+            target.notes += [note for note in gated.target.notes if note not in target.notes]
+            checked.findings += gated.findings
+        target.stages.append(result)
+        if target.status != "skip":
+            target.status = worst([target.status, result.status])
+            target.reason = target.reason or (result.summary if result.status == "error" else "")
+        return checked
+
+
+def gate_beside(run: Run, update_baseline: bool) -> GateBeside | None:
+    """Only where it is asked for: a data set YAML as `--images` is not enough."""
+    case = run.job.case
+    return GateBeside(run, update_baseline) if case.labels or case.baseline or update_baseline else None
+
+
+def _run_reference(reference: Reference) -> None:
+    data = GateData.of(reference)
+    collect(Measurer(data, None), [REFERENCE], data.samples.names)
