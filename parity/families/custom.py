@@ -2,7 +2,6 @@
 
 import inspect
 from collections.abc import Iterable
-from itertools import zip_longest
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -80,9 +79,7 @@ class Custom(UltralyticsFamily):
         names, parameters = self.input_stage(case).names, signature.parameters
         named = {name for name, p in parameters.items() if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY)}
         by_keyword, original = named.issuperset(names), type(module).forward
-        if not by_keyword and any(
-            name in named and name != place for name, place in zip_longest(names, parameters) if name
-        ):
+        if not by_keyword and named.intersection(names):
             stray = next(name for name in names if name not in named)
             raise InputError(f"{case.images}: the model takes no {stray!r}; it takes {', '.join(parameters)}")
 

@@ -11,7 +11,10 @@ from parity.stages.heads import DecodedHead, DistributionHead, Head
 def decoded_head(case: Case, shape: tuple[int, ...], extras: int = 0) -> DecodedHead | None:
     if len(shape) != 3 or shape[1] <= 4 + extras:
         return None
-    return DecodedHead((shape,), extras) if shape[2] in grids.cell_counts(case) or shape[1] < shape[2] else None
+    cells = grids.cell_counts(case)
+    # More classes than anchors is rare, and must not be a head with anchor boxes, whose rows lie the other way.
+    fitting = shape[1] < shape[2] or (shape[2] in cells and shape[1] / grids.anchor_boxes(case) not in cells)
+    return DecodedHead((shape,), extras) if fitting else None
 
 
 def _raw_head(case: Case, shapes: grids.Shapes) -> DistributionHead | None:

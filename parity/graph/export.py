@@ -1,6 +1,7 @@
 """From a PyTorch module to a float ONNX graph."""
 
 import contextlib
+import inspect
 import io
 import logging
 import warnings
@@ -42,7 +43,8 @@ def export(
         with warnings.catch_warnings(action="ignore"), contextlib.redirect_stdout(io.StringIO()), torch.no_grad():
             if dynamo:
                 dynamic = tuple(dict.fromkeys(axes.get(name, ()), torch.export.Dim.DYNAMIC) for name in feeds)
-                options["dynamic_shapes"] = dynamic if any(dynamic) else None
+                starred = inspect.getfullargspec(module.forward).varargs  # Its inputs count as one argument.
+                options["dynamic_shapes"] = None if not any(dynamic) else (dynamic,) if starred else dynamic
                 program = torch.onnx.export(module, arguments, dynamo=True, verbose=False, **options)
                 assert program is not None
                 model = program.model_proto

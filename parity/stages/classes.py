@@ -19,6 +19,10 @@ if TYPE_CHECKING:
 
 TOP = 5
 
+_LEAST = 1e-30
+_SAFE_LEAD = 5.0
+"""In logits. A change in a smaller lead is measured against this one, since it shows in the probabilities anyway."""
+
 
 @dataclass(frozen=True)
 class TopFive(Stage):
@@ -85,26 +89,31 @@ class ClassPipeline(Pipeline):
         return {"scores": first(outputs)}
 
     def agreement(self, reference: Trace, target: Trace) -> Agreement:
-        """The probability that moves between classes, so that a tie costs nothing; top-1, top-5 and KL apart."""
+        """The probability that moves between classes, or the change in the best class's lead if that is more.
+
+        A tie costs nothing. On easy images only the lead shows harm, which harder images would show as errors.
+        """
         wanted, got = first(reference["decode"]), first(target["decode"])
-        before = self.decode.shares(reference)
-        after = self.decode.shares(target if "engine" in target else reference).copy()
+        before, after = (self.decode.shares(side if "engine" in side else reference) for side in (reference, target))
+        named, reported = np.array([-1]), np.zeros_like(after)
         if self.decode.well_formed(got):  # What the target reports overrules what its network gave.
-            after[after > np.nan_to_num(got[:, 1]).min()] = 0
-            after[got[:, 0].astype(np.intp)] = np.clip(np.nan_to_num(got[:, 1]), 0, 1)
-            named = got[:, 0]
-        else:
-            after[:], named = 0, np.array([-1])
-        same = bool(named[0] == wanted[0, 0])
-        divergence = before @ (np.log(before + 1e-12) - np.log(after + 1e-12))
+            named, values = got[:, 0].astype(np.intp), np.clip(np.nan_to_num(got[:, 1]), 0, 1)
+            reported = np.minimum(after, values.min())
+            reported[named] = values
+        moved = max(np.maximum(before - reported, 0).sum(), np.maximum(reported - before, 0).sum())
+        logs, best = np.log(np.stack([before, after]) + _LEAST), wanted[:, 0].astype(np.intp)
+        lead, new_lead = logs[:, best[:1]] - logs[:, best[1:]]
+        eroded = (np.abs(new_lead - lead) / np.maximum(lead, _SAFE_LEAD)).mean()
+        if self.decode.probabilities:  # A narrow type rounds small probabilities to zero, which says nothing of a lead.
+            eroded = 0
+        same = bool(named[0] == best[0])
         parts = {
             "top-1": Agreement(cost=float(not same), weight=1),
-            "top-5": Agreement(cost=len(np.setdiff1d(named, wanted[:, 0])), weight=len(named)),
-            "KL": Agreement(cost=max(float(divergence), 0), weight=1),
+            "top-5": Agreement(cost=len(np.setdiff1d(named, best)), weight=len(named)),
+            "KL": Agreement(cost=max(float(before @ (logs[0] - logs[1])), 0), weight=1),
         }
-        moved = max(np.maximum(before - after, 0).sum(), np.maximum(after - before, 0).sum())
         counts = {"kept" if same else "reclassified": 1}
-        return Agreement(cost=min(float(moved), 1), weight=1, counts=counts, parts=parts)
+        return Agreement(cost=min(float(max(moved, eroded)), 1), weight=1, counts=counts, parts=parts)
 
     def describe(self, agreement: Agreement) -> str:
         if not agreement.parts:
@@ -118,4 +127,10 @@ class ClassPipeline(Pipeline):
         return np.array([[shares.max() - shares[int(first(target["decode"])[0, 0])], 1]])
 
     def distortion(self, reference: Sequence["Tensor"], outputs: Sequence["Tensor"]) -> "Tensor":
-        return moved_probability(reference[0].flatten(1), outputs[0].flatten(1), 1, self.decode.probabilities)
+        before, after = reference[0].flatten(1), outputs[0].flatten(1)
+        moved = moved_probability(before, after, 1, self.decode.probabilities)
+        if self.decode.probabilities or before.shape[1] == 1:
+            return moved
+        best = before.topk(min(TOP, before.shape[1]), 1).indices
+        lead, new_lead = (top[:, :1] - top[:, 1:] for top in (before.gather(1, best), after.gather(1, best)))
+        return moved + ((new_lead - lead).abs() / lead.clamp(min=_SAFE_LEAD)).mean(1).sum()

@@ -60,7 +60,7 @@ class InstancePipeline(DetectionPipeline):
 
     def _mask_agreement(self, matches: Matches, reference: Trace, target: Trace) -> Agreement:
         """One minus the mask IoU of each object that both sides found, weighted by its score."""
-        wanted, got, weights = first(reference["masks"]), first(target["masks"]), matches.pairs[0][:, 4]
+        wanted, got, weights = first(reference["masks"]), first(target["masks"]), matches.pairs[0][:, 4].astype(float)
         if got.shape != (len(matches.actual), *wanted.shape[1:]):
             return Agreement(cost=float(weights.sum()), weight=float(weights.sum()))
         fit = [mask_iou(wanted[i], binary(got[j])) for i, j in zip(matches.left, matches.right, strict=True)]
