@@ -1,4 +1,4 @@
-"""The page's size, and its times to write and to open: `python benchmarks/report.py RESULTS`.
+"""The page's size, and its times to write and to open: `python -m benchmarks.report RESULTS`.
 
 RESULTS is the folder of a run, such as that of
 
@@ -46,10 +46,8 @@ def measure(title, results, browser, folder):
         page.goto(path.as_uri())
         opened.append(page.evaluate(DRAWN) / 1000)
         page.close()
-    size = path.stat().st_size / 1e6
-    print(
-        f"{title}: {size:.2f} MB, written in {min(written):.2f} s (first {written[0]:.2f}), opens in {min(opened):.2f} s"
-    )
+    writing = f"written in {min(written):.2f} s (at first {written[0]:.2f})"
+    print(f"{title}: {path.stat().st_size / 1e6:.2f} MB, {writing}, opens in {min(opened):.2f} s")
 
 
 def main():

@@ -56,7 +56,7 @@ def image(name, cost, shown=None):
 @pytest.fixture
 def results():
     def stages(engine):
-        return [StageResult(name="preprocess", status="pass"), StageResult(name="engine", status=engine, summary="why")]
+        return [StageResult(name="preprocess", status="pass"), StageResult(name="engine", status=engine, chained="far")]
 
     broken = Target(
         name="ort-int8",
@@ -212,12 +212,15 @@ def test_a_layer_opens_from_its_address_a_neighbour_the_table_the_chart_and_the_
 def test_the_worst_image_comes_first_and_the_slider_shows_either_side(show, results, expect):
     page = show(results)
     expect(page.locator(".viewer h3")).to_have_text("worst")
-    expect(page.locator(".reference .labels span")).to_have_text(["cat 0.90"])
-    expect(page.locator(".actual .labels span")).to_have_text(["lost cat", "new dog 0.90"])
     seen = []
-    for key in ("Home", "End"):
+    page.locator(".photo").scroll_into_view_if_needed()
+    for key, labels in ("Home", ["lost cat", "new dog 0.90"]), ("End", ["cat 0.90"]):
         page.get_by_role("slider").press(key)
-        seen.append(page.locator(".frame").screenshot())
+        expect(page.locator(".label:visible")).to_have_text(labels)
+        corner = page.locator(".frame").bounding_box()
+        # Only the target has a box whose right edge crosses this patch.
+        patch = {"x": corner["x"] + 0.9 * corner["width"], "y": corner["y"] + 200, "width": 30, "height": 30}
+        seen.append(page.screenshot(clip=patch))
     assert seen[0] != seen[1]
     page.locator(".frame").click(position={"x": 112, "y": 50})
     expect(page.get_by_role("slider")).to_have_value("25")

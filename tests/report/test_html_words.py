@@ -27,6 +27,11 @@ def test_a_pass_names_what_it_does_not_cover(targets, title, caveat):
     assert opening.text.endswith(caveat)
 
 
+def test_a_pass_of_some_stages_says_which():
+    opening = verdict(Results(verdict="pass", stages=["preprocess", "engine", "nms"], targets=[target("a")]))
+    assert opening.text.endswith("Only the preprocess and nms stages were checked.")
+
+
 def test_a_failure_names_its_targets_its_harm_and_its_stages():
     harm = Agreement(cost=1, weight=4, counts={"kept": 3, "lost": 1})
     findings = [Finding(target="c", stage=stage, message="") for stage in ("preprocess", "nms")]

@@ -62,6 +62,11 @@ def _pass(results: Results) -> Opening:
         text += " " + (f"At worst, {_harm(leading)}." if len(passed) > 1 else sentence(_harm(leading)))
     if not any(target.agreement or target.accuracy for target in passed):
         title, text = "The layers match", f"{text} Only tensors were compared, not the final results."
+    elif not any(target.accuracy for target in passed):
+        checked = {stage.name for target in passed for stage in target.stages if stage.status == "pass"}
+        own = [name for name in results.stages if name in checked]
+        if own and own != results.stages:
+            text += f" Only the {_listed(own)} {'stages were' if own[1:] else 'stage was'} checked."
     if emulated := [target for target in passed if target.emulated]:
         title = "Passes in emulation" if emulated == passed else title
         text += f" {_names(emulated)} ran only in emulation."
