@@ -44,7 +44,8 @@ def score(graph, reference, folder):
     from pycocotools.coco import COCO
     from pycocotools.cocoeval import COCOeval
 
-    session, rows = Session(graph.model), []
+    # Q/DQ as written: on a CPU without VNNI, fused INT8 kernels would add an error of their own.
+    session, rows = Session(graph.model, entries={"session.disable_quant_qdq": "1"}), []
     with contextlib.redirect_stdout(io.StringIO()):
         truth = COCO(folder / "annotations" / "instances_val2017.json")
         categories = sorted(truth.getCatIds())

@@ -16,7 +16,7 @@ LOWEST_SCORE = 0.025
 _OBJECT_SCORE = 0.1
 _SLACK = 1 - np.linspace(0.5, 0.95, 10)
 """What each of COCO's thresholds allows of 1 - IoU."""
-_BEST_MISFIT, _MISFIT_SLOPE = 0.015, 0.75
+_BEST_MISFIT, _MISFIT_SLOPE = 0.01, 0.9
 """A box's mean 1 - IoU with its object, at score 1 and for each unit below. Fitted: see docs/benchmarks.md."""
 
 

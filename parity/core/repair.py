@@ -23,16 +23,16 @@ class Verification(Struct, kw_only=True):
     loss: float
     estimated_drop: float
     metric: str = ""
-    """Such as `mAP50-95`. Empty without labels, as are the figures below."""
+    """Such as `mAP50-95`. Empty without labels on enough images, as are the figures below."""
     accuracy: float | None = None
     reference_accuracy: float | None = None
 
     @property
     def drop(self) -> float:
-        """Measured if there were labels, else estimated."""
+        """What is held against the goal. Labels overrule the estimate, but not further than it is ever off."""
         if self.accuracy is None or self.reference_accuracy is None:
             return self.estimated_drop
-        return self.reference_accuracy - self.accuracy
+        return max(self.reference_accuracy - self.accuracy, self.estimated_drop / 3)
 
 
 class FloatLayer(Struct, kw_only=True):

@@ -78,9 +78,13 @@ def to_float_type(graph: Graph, precision: Literal["fp16", "bf16"], keep: Collec
     }
     stored = {tensor.name: tensor for tensor in model.graph.initializer}
 
+    def fresh(name: str) -> str:
+        """A graph that was converted once before has such names already."""
+        return fresh(f"{name}_") if name in graph.producer or name in stored else name
+
     def as_narrow(name: str) -> str:
         if name not in narrow:
-            narrow[name] = f"{name}_{precision}"
+            narrow[name] = fresh(f"{name}_{precision}")
             if (value := graph.constant(name)) is None:
                 nodes.append(_cast(name, narrow[name], half))
                 return narrow[name]
@@ -107,9 +111,9 @@ def to_float_type(graph: Graph, precision: Literal["fp16", "bf16"], keep: Collec
             if graph.element_type(name) != TensorProto.FLOAT:
                 continue
             _set_type_attributes(node, {TensorProto.FLOAT}, half)
-            narrow[name] = node.output[index] = f"{name}_{precision}" if name in outputs else name
+            narrow[name] = node.output[index] = fresh(f"{name}_{precision}") if name in outputs else name
             if name in needed_wide:
-                wide[name] = name if name in outputs else f"{name}_fp32"
+                wide[name] = name if name in outputs else fresh(f"{name}_fp32")
                 nodes.append(_cast(narrow[name], wide[name], TensorProto.FLOAT))
     replace_nodes(model.graph, nodes)
     del model.graph.value_info[:]

@@ -22,6 +22,7 @@ from parity.graph.ort_defaults import quantise_with_defaults
 from parity.graph.quantise import default_layers, insert
 from parity.io.out import OutFolder
 from parity.run.binding import bind_inputs
+from parity.run.gate.scoring import score
 from parity.run.plan import TargetPlan
 from parity.run.reference import Reference
 from parity.run.repair import RepairOutcome
@@ -29,9 +30,10 @@ from parity.run.repair_workshop import Workshop
 from parity.run.target import Deployment, open_target
 
 _BLAMED_EXAMPLES = 8
-_ATTEMPTS = 3
+_ATTEMPTS = 4
 """Each further try on the held-out images makes them a little less unseen."""
 _ENOUGH_IMAGES = 30
+"""On fewer, an accuracy measured with labels is mostly chance, and the estimate is the steadier figure."""
 
 
 def check_repair(reference: Reference, plan: TargetPlan, out: OutFolder, ort_defaults: bool = False) -> RepairOutcome:
@@ -91,7 +93,7 @@ def check_repair(reference: Reference, plan: TargetPlan, out: OutFolder, ort_def
         target.notes.append(f"{len(tried)} candidates were tried on the held-out images, since the first missed")
     if after.images < _ENOUGH_IMAGES:
         target.notes.append(
-            f"{after.images} held-out images give only a rough figure; give {4 * _ENOUGH_IMAGES} or more"
+            f"{after.images} held-out images give only a rough estimate, and are too few to use labels; give {4 * _ENOUGH_IMAGES} or more"
         )
     target.status = "pass" if met else "fail"
     target.stages = [
@@ -135,9 +137,11 @@ def _verify(workshop: Workshop, graph: Graph, plan: TargetPlan) -> tuple[Target,
         feeds = [bind_inputs(reference, engine.inputs, reference.feeds(sample)) for sample in samples[:2]]
         target.notes += engine.explain(feeds) or ()
     runtime = target.device + (", emulated" if engine.emulated else "")
-    return target, Verification(
-        runtime=runtime, images=len(samples), loss=tally.agreement.loss, estimated_drop=tally.drop
-    )
+    check = Verification(runtime=runtime, images=len(samples), loss=tally.agreement.loss, estimated_drop=tally.drop)
+    networks = {"reference": None, "target": deployment.run_engine}
+    if len(samples) >= _ENOUGH_IMAGES and (scored := score(workshop.reference, samples, networks)):
+        check.metric, check.accuracy, check.reference_accuracy = scored[0], scored[1]["target"], scored[1]["reference"]
+    return target, check
 
 
 def _culprits(workshop: Workshop, original: Graph) -> list[Culprit]:
@@ -164,7 +168,10 @@ def _module(reference: Reference, layer: str | None) -> str | None:
 
 
 def _summary(after: Verification, goal: float, share: float, precision: Precision) -> str:
-    figure = f"{after.metric} drops by {after.drop:.4f}" if after.metric else f"the estimated drop is {after.drop:.4f}"
+    figure = f"the estimated drop is {after.estimated_drop:.4f}"
+    if after.accuracy is not None and after.reference_accuracy is not None:
+        measured = after.reference_accuracy - after.accuracy
+        figure = f"{after.metric} drops by {measured:.4f} (estimated: {after.estimated_drop:.4f})"
     verdict = f"Within the goal of {goal:g}" if after.drop <= goal else f"MISSED the goal of {goal:g}"
     return (
         f"{verdict}: {figure} on {after.images} held-out images, "

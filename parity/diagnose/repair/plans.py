@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
+from statistics import median
 from typing import Literal
 
 from parity.core.case import Precision
@@ -19,8 +20,10 @@ from parity.graph.model import FLOAT_TYPES, Graph
 from parity.graph.quantise import default_layers, insert, weighted_layers
 
 _RANKED_EXAMPLES = 16
-_PERCENTILES = (99.999, 99.99)
-"""Each tensor's range is its peak or one of these."""
+_PERCENTILES = (99.9999, 100, 99.999)
+"""Each tensor's range is the first of these, unless another halves its harm: smaller differences are noise."""
+_CLEARLY_BETTER = 0.8
+"""Likewise, a plain calibrator is taken only if its drop is below this part of the tuned ranges'."""
 _FP16_LIMIT = 65504 / 2
 """Other images will reach further than the calibration's did."""
 
@@ -34,7 +37,6 @@ class Plan:
     layers: frozenset[str]
     """The nodes that are in the low precision unless they are kept."""
     changes: list[str]
-    ranges: Mapping[str, float]
 
 
 def quantised_plan(
@@ -42,22 +44,22 @@ def quantised_plan(
 ) -> Plan:
     """Choose the scales, then order the layers. Those that read one tensor share its quantiser, and go together."""
     layers = weighted_layers(graph)
-    options = [calibration.ranges["minmax", calibration.images]]
-    options += [{name: seen.percentile(p) for name, seen in calibration.histograms.items()} for p in _PERCENTILES]
+    options = [{name: seen.percentile(p) for name, seen in calibration.histograms.items()} for p in _PERCENTILES]
     tensor_of = {layer.name: layer.activation for layer in layers}
     harms: list[dict[str, float]] = []
     for ranges in options:
         harms.append(dict.fromkeys(ranges, 0.0))
         for site, harm in _harms(graph, insert(graph, layers, ranges, precision), judge).items():
             harms[-1][tensor_of[site.layer] if site.kind == "weight" else site.tensor] += harm
-    picks = {name: min(range(len(options)), key=lambda i: harms[i][name]) for name in options[0]}
-    choices = {f"{c} calibration": calibration.ranges[c, calibration.images] for c in CALIBRATORS}
-    choices["the range that harms least for each tensor"] = {name: options[i][name] for name, i in picks.items()}
+    picks = {name: min(range(len(options)), key=lambda i: harms[i][name] * (2 if i else 1)) for name in options[0]}
+    tuned = "the range that harms least for each tensor"
+    choices = {tuned: {name: options[i][name] for name, i in picks.items()}}
+    choices |= {f"{c} calibration": calibration.ranges[c, calibration.images] for c in CALIBRATORS}
     drops = {
         label: judge(insert(graph, default_layers(graph), ranges, precision), f"Trying {label}").drop
         for label, ranges in choices.items()
     }
-    label = min(drops, key=drops.__getitem__)
+    label = min(drops, key=lambda label: drops[label] * (_CLEARLY_BETTER if label == tuned else 1))
     ranges = choices[label]
 
     groups = defaultdict(list)
@@ -65,8 +67,8 @@ def quantised_plan(
         groups[layer.activation].append(layer.name)
 
     def worth(tensor: str) -> float:
-        nearest = min(range(len(options)), key=lambda i: abs(options[i][tensor] - ranges[tensor]))
-        return harms[nearest][tensor] / _price(groups[tensor], costs)
+        # Each option rounds differently, so their median is steadier than any one of them.
+        return median(harm[tensor] for harm in harms) / _price(groups[tensor], costs)
 
     return Plan(
         lambda kept: insert(graph, (layer for layer in layers if layer.name not in kept), ranges, precision),
@@ -76,7 +78,6 @@ def quantised_plan(
             "Quantisers only at the inputs of weighted layers, symmetric; weights by channel; biases in float.",
             f"Scales from {calibration.images} images, by {label}.",
         ],
-        ranges,
     )
 
 
@@ -95,7 +96,7 @@ def half_plan(
             harms[site.layer] += harm
     order = [[name] for name in sorted(harms, key=lambda name: -harms[name] / _price([name], costs))]
     changes = [f"{len(large)} tensors reach over half of FP16's limit, {large[0]} first."] if large else []
-    return Plan(build, [first, *order] if first else order, frozenset(graph.by_name), changes, {})
+    return Plan(build, [first, *order] if first else order, frozenset(graph.by_name), changes)
 
 
 def _price(nodes: Sequence[str], costs: Mapping[str, int]) -> float:

@@ -2,13 +2,13 @@
 
 from collections.abc import Iterator
 
-from onnx import numpy_helper
+from onnx import helper, numpy_helper
 
 from parity.core.tensors import Array, to_numpy
 from parity.diagnose.blame.weights import weight_sites
 from parity.graph.convert import redirect, widen
 from parity.graph.lower import to_qdq
-from parity.graph.model import Graph, drop_unused
+from parity.graph.model import Graph, attributes, drop_unused
 from parity.graph.quantisers import without_activation_quantisers
 from parity.graph.replay import Replay
 
@@ -36,12 +36,14 @@ def float_versions(deployed: Graph, reference: Graph) -> Iterator[Graph]:
 
 
 def _with_constants(graph: Graph, values: dict[tuple[str, int], Array]) -> Graph:
-    """`values` are by node and input position. The Identity nodes that stand where Q/DQ was are dropped."""
+    """`values` are by node and input position. What is left of Q/DQ and of casts is dropped."""
     model = graph.copy_model()
     outputs = {spec.name for spec in graph.outputs}
     same: dict[str, str] = {}
     for node in model.graph.node:
         redirect(node, same)
+        if node.op_type == "Cast" and graph.element_type(node.input[0]) == attributes(node)["to"]:
+            node.CopyFrom(helper.make_node("Identity", node.input, node.output, node.name))
         if node.op_type == "Identity" and node.output[0] not in outputs:
             same[node.output[0]] = node.input[0]
         for position in range(len(node.input)):

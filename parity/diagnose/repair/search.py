@@ -8,6 +8,7 @@ from parity.diagnose.repair.plans import Plan
 
 LEAST_SHARE = 0.1
 """A model with less than this in the low precision is a float model, not a repair."""
+_STEP = 0.03
 
 
 class Search:
@@ -43,7 +44,9 @@ class Search:
             middle = (failed + count) // 2
             failed, count = (failed, middle) if self.enough(middle) else (middle, count)
         while True:
-            following = self._after(count)
+            # A smaller step would be lost in the difference between two sets of images.
+            wanted = self.share(count) - max(_STEP, (1 - self.share(count)) / 2)
+            following = next((n for n in range(count, self.most) if self.share(n) <= wanted), self.most)
             self.enough(following)  # So that the curve shows what more float would buy.
             yield count
             if following == count:
@@ -58,7 +61,9 @@ class Search:
             drop = tally.drop
             self._trials[count] = Trial(label=label, share=self.share(count), loss=tally.agreement.loss, drop=drop)
             # The model was fitted to these images, so it needs room to hold on others.
-            self._enough[count] = drop <= self.max_drop and drop + min(tally.standard_error, drop) <= self.max_drop
+            self._enough[count] = (
+                drop <= self.max_drop and drop + min(1.5 * tally.standard_error, drop) <= self.max_drop
+            )
         return self._enough[count]
 
     def _after(self, count: int) -> int:

@@ -1,0 +1,169 @@
+"""Repair on the bundled detector, at a small size and on few scenes."""
+
+import json
+import re
+import shlex
+from types import SimpleNamespace
+
+import numpy as np
+import onnx
+import pytest
+from onnx import helper, numpy_helper
+from typer.testing import CliRunner
+
+from parity import api
+from parity.cli.main import app
+from parity.core.errors import InputError
+from parity.core.tensors import first
+from parity.diagnose.repair.restore import float_versions
+from parity.graph.convert import to_float_type
+from parity.graph.model import Graph
+from parity.graph.quantisers import quantiser_behind
+from parity.graph.session import Session
+from parity.io.samples import Samples
+from parity.run.job import Job
+from parity.run.reference import Reference
+from parity.run.repair_images import split
+
+SMALL = {"limit": 8, "calibration_count": 4, "imgsz": 192}
+
+
+@pytest.fixture(scope="module")
+def reference():
+    return Reference(Job.of("yolov8", **SMALL))
+
+
+@pytest.fixture(scope="module")
+def story(tmp_path_factory):
+    out = tmp_path_factory.mktemp("repair")
+    return api.repair("yolov8", ort_defaults=True, max_drop=0.015, out=out, **SMALL), out
+
+
+def float_convolutions(graph):
+    return {n.name for n in graph.nodes if n.op_type == "Conv" and not quantiser_behind(graph, n.input[1])}
+
+
+def ort_quantised(graph, feeds, folder, **options):
+    from onnxruntime.quantization import quantize_static
+
+    stream = iter(feeds)
+    onnx.save(graph.model, folder / "in.onnx")
+    quantize_static(
+        folder / "in.onnx", folder / "q.onnx", SimpleNamespace(get_next=lambda: next(stream, None)), **options
+    )
+    return Graph.load(folder / "q.onnx")
+
+
+def test_default_int8_is_blamed_and_repaired(story, reference):
+    results, out = story
+    repair = results.repair
+    assert (results.verdict, results.findings) == ("pass", [])
+    assert repair.before.drop > 0.3 and repair.after.drop <= 0.015 and repair.share > 0.85
+    last_concat = [node.name for node in reference.graph.nodes if node.op_type == "Concat"][-1]
+    assert (repair.culprits[0].layer, repair.culprits[0].cause) == (last_concat, "shared-scale")
+    shares = [trial.share for trial in repair.curve]
+    assert shares == sorted(shares, reverse=True) and repair.share in shares
+    assert float_convolutions(Graph.load(out / "repaired.onnx")) == {layer.name for layer in repair.float_layers}
+    assert api.load_results(out).repair == repair
+
+
+def test_the_study_shows_that_entropy_clips(story):
+    rows = {(row.calibrator, row.images): row for row in story[0].study.rows}
+    assert set(rows) == {(name, count) for name in ("minmax", "entropy", "percentile") for count in (1, 4)}
+    assert rows["entropy", 4].coverage < rows["percentile", 4].coverage < rows["minmax", 4].coverage == 1
+    assert rows["entropy", 4].drop > rows["minmax", 4].drop and rows["minmax", 1].coverage < 1
+
+
+def test_tensorrt_parses_the_repaired_model_but_not_the_original(story):
+    trt = pytest.importorskip("tensorrt_rtx_bindings")
+    logger = trt.Logger(trt.Logger.INTERNAL_ERROR)
+    builder = trt.Builder(logger)
+    for name, accepted in (("repaired.onnx", True), ("original.onnx", False)):
+        network = builder.create_network(0)
+        assert trt.OnnxParser(network, logger).parse((story[1] / name).read_bytes()) == accepted
+
+
+def test_the_repaired_model_passes_a_run(story, reference, tmp_path):
+    case = {"weights": story[1] / "float.onnx", "images": reference.samples[0].path.parent, "limit": 4}
+    results = api.run("yolov8", onnx=story[1] / "repaired.onnx", out=tmp_path, calibration_count=4, **case)
+    assert results.verdict == "pass"
+
+
+def test_each_tool_is_given_the_same_layers(story, reference, tmp_path):
+    results, out = story
+    kept, graph = {layer.name for layer in results.repair.float_layers}, Graph.load(out / "float.onnx")
+    options = json.loads((out / "keep_float.onnxruntime.json").read_text())
+    assert (
+        kept
+        and float_convolutions(ort_quantised(graph, reference.calibration_feeds()[:1], tmp_path, **options)) == kept
+    )
+    patterns = json.loads((out / "keep_float.modelopt.json").read_text())["nodes_to_exclude"]
+    assert {name for name in graph.by_name if any(re.match(pattern, name) for pattern in patterns)} == kept
+    flags = dict(flag.partition("=")[::2] for flag in shlex.split((out / "keep_float.trtexec.txt").read_text()))
+    assert set(flags["--layerPrecisions"].split(",")) == {f"{name}:fp16" for name in kept}
+
+
+@pytest.mark.parametrize("form", ["QDQ", "QOperator"])
+def test_the_float_model_is_recovered_from_a_quantised_file(reference, tmp_path, form):
+    from onnxruntime.quantization import QuantFormat, QuantType
+
+    feeds = reference.calibration_feeds()[:1]
+    options = {"quant_format": QuantFormat[form], "activation_type": QuantType.QUInt8}
+    restored = next(float_versions(ort_quantised(reference.graph, feeds, tmp_path, **options), reference.graph))
+    assert restored.precision == "fp32"
+    assert float_convolutions(restored) == float_convolutions(reference.graph)
+    right, got = (first(Session(graph.model).run(feeds[0])) for graph in (reference.graph, restored))
+    np.testing.assert_allclose(got, right, atol=1e-2)
+
+
+def test_a_miss_is_said_plainly(tmp_path):
+    arguments = ["repair", "--limit", "2", "--imgsz", "128", "--max-drop", "0", "--out", str(tmp_path)]
+    result = CliRunner().invoke(app, arguments)
+    assert result.exit_code == 1 and "MISSED the goal of 0" in result.output
+    results = api.load_results(tmp_path)
+    assert not results.repair.met and results.repair.share >= 0.1 and results.findings
+
+
+def test_an_fp16_overflow_is_kept_in_float32(reference, tmp_path):
+    model = reference.graph.copy_model()
+    conv = model.graph.node[[node.op_type for node in model.graph.node].index("Conv")]
+    result, conv.output[0] = conv.output[0], "small"
+    model.graph.initializer.append(numpy_helper.from_array(np.float32(60000), "gain"))
+    model.graph.node.append(helper.make_node("Mul", ["small", "gain"], ["large"], "up"))
+    model.graph.node.append(helper.make_node("Div", ["large", "gain"], [result], "down"))
+    onnx.save(reference.graph.model, tmp_path / "float.onnx")
+    onnx.save(to_float_type(Graph(model), "fp16").model, tmp_path / "half.onnx")
+    case = {"weights": tmp_path / "float.onnx", "images": reference.samples[0].path.parent, "out": tmp_path / "out"}
+    repair = api.repair("yolov8", onnx=tmp_path / "half.onnx", **case, **SMALL | {"limit": 4}).repair
+    assert repair.before.drop > 0.3 and repair.met and repair.share == 1
+    assert [layer.name for layer in repair.float_layers] == ["up", "down"]
+
+
+def test_a_repair_does_not_replace_its_own_input(story):
+    out = story[1].with_name("again")
+    out.mkdir()
+    (out / ".parity-files").write_text('"repaired.onnx"\n')
+    (out / "repaired.onnx").write_bytes((story[1] / "repaired.onnx").read_bytes())
+    with pytest.raises(InputError, match="would replace"):
+        api.repair("yolov8", onnx=out / "repaired.onnx", out=out)
+    assert (out / "repaired.onnx").exists()
+
+
+@pytest.mark.parametrize(
+    ("count", "calibrated", "sizes"),
+    [(128, 32, (32, 32, 64)), (8, 8, (4, 4, 4)), (40, 32, (20, 20, 20)), (3, 3, (2, 1, 1)), (200, 1, (1, 32, 167))],
+)
+def test_held_out_images_are_used_for_nothing_else(tmp_path, count, calibrated, sizes):
+    paths = {f"{index:03}": tmp_path / f"{index:03}.jpg" for index in range(count)}
+    for name, path in paths.items():
+        path.write_text(name)
+    (tmp_path / "copy.jpg").write_text("000")
+    samples = Samples(paths | {"copy": tmp_path / "copy.jpg"}, None)
+    parts = split(samples, Samples(paths, None)[-calibrated:])
+    fitted, searched, held_out = (
+        {path.read_text() for path in part.paths.values()} for part in (parts.calibration, parts.search, parts.held_out)
+    )
+    assert held_out.isdisjoint(fitted | searched)
+    assert len(searched) == sizes[1] and len(held_out) == sizes[2] and 0 < len(fitted) <= sizes[0]
+    with pytest.raises(InputError, match="at least 2 different images"):
+        split(samples.only(["000", "copy"]), samples)
