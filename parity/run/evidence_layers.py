@@ -80,7 +80,7 @@ def _worst(wanted: Array, got: Array, errors: Array) -> list[Element]:
     def value(number: np.floating) -> float | str:
         return float(number) if np.isfinite(number) else str(number)
 
-    left, found = errors.flatten(), []
+    left, found = errors.flatten(), list[Element]()
     while len(found) < _ELEMENTS and left[place := left.argmax()] > 0:
         left[place] = 0
         index = tuple(map(int, np.unravel_index(place, errors.shape)))

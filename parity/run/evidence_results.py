@@ -84,7 +84,8 @@ def _pixels(pipeline: PixelPipeline, photo: Photo, sample: Sample, right: Trace,
     for label, colour in colours.items():
         palette[label] = *bytes.fromhex(colour[1:])[::-1], 170
     stripes = np.indices(wanted.shape).sum(0) % max(4, max(wanted.shape) // 80) < 2
-    changed = np.where(((wanted != got) & stripes)[..., None], np.uint8([255, 255, 255, 200]), np.uint8(0))
+    changed = np.zeros((*wanted.shape, 4), np.uint8)
+    changed[(wanted != got) & stripes] = 255, 255, 255, 200
     photo.maps = ClassMaps(
         reference=png(palette[wanted]), actual=png(palette[got]), changed=png(changed), colours=colours
     )

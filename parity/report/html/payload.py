@@ -72,7 +72,7 @@ def _layers(target: Target, findings: list[Finding], budget: int) -> list[LayerR
         rows.append(_row(layer, place, [latest[name] for name in layer.inputs if name in latest], place in culprits))
         latest[layer.name] = place
     rows.sort(key=lambda row: (row.culprit, culprits.get(row.at, 0), target.layers[row.at].suspicion), reverse=True)
-    kept = []
+    kept: list[LayerRow] = []
     for row in rows:
         budget -= len(msgspec.json.encode(row).replace(b"<", b"\\u003c"))
         if budget >= 0 or row.culprit or row.detail or not kept:
