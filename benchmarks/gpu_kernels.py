@@ -1,6 +1,6 @@
 """Parity's CUDA kernels beside Ultralytics, torchvision and PyTorch's GPU operators, on YOLOv8n and coco128.
 
-    PARITY_TEST_DATA=... python benchmarks/gpu_kernels.py
+    PARITY_TEST_DATA=... python -m benchmarks.gpu_kernels
 
 Times are medians of wall-clock time, from the call until the GPU is idle, after a warm-up.
 """
@@ -113,7 +113,7 @@ def time_pairs(pairs):
     return milliseconds(measure)
 
 
-def time_statistics(network, tensor):
+def time_statistics():
     reference = torch.randn(1, 256, 1024, 1024, device="cuda")
     actual = torch.empty_like(reference)
     bandwidth = 2 * reference.nbytes / milliseconds(lambda: actual.copy_(reference))
@@ -124,13 +124,13 @@ def time_statistics(network, tensor):
         share = (reference.nbytes + other.nbytes) / spent / bandwidth
         report(f"statistics of 1 GiB against {other.dtype}, at {share:.0%} of the copy's bandwidth", spent)
 
+
+def time_layers(network, tensor):
     layers = []
-    leaves = [module for module in network.modules() if not list(module.children())]
-    hooks = [leaf.register_forward_hook(lambda module, inputs, output: layers.append(output)) for leaf in leaves]
+    convolutions = [module for module in network.modules() if isinstance(module, torch.nn.Conv2d)]
+    for convolution in convolutions:
+        convolution.register_forward_hook(lambda module, inputs, output: layers.append(output.contiguous()))
     network(tensor)
-    for hook in hooks:
-        hook.remove()
-    layers = [layer.contiguous() for layer in layers if torch.is_tensor(layer)]
     pairs = [(layers[i % len(layers)].clone(), layers[i % len(layers)] * 1.001) for i in range(500)]
     size = sum(2 * layer.nbytes for layer, _ in pairs)
     report(f"statistics of 500 pairs of YOLOv8n's layers, {size / 1e9:.1f} GB", time_pairs(pairs))
@@ -153,7 +153,8 @@ def main():
     time_detections(output[:1])
     time_detections(output, 0.001, multi_label=True)
     time_crowded_nms()
-    time_statistics(network, tensor[:1])
+    time_statistics()
+    time_layers(ultralytics.YOLO(data / "models/yolov8n.pt").model.cuda().eval(), tensor[:1])
 
 
 if __name__ == "__main__":

@@ -39,7 +39,7 @@ def test_the_faulty_letterbox_has_all_three_faults_reported(tmp_path, data, phot
 
 
 def test_a_kernel_that_crashes_is_an_error(tmp_path, data, photos):
-    (tmp_path / "null.cu").write_text(RESTORE.replace("BODY", "out = nullptr; out[i + h] = 1"))
-    status, results = run(tmp_path, data, photos, restore="null.cu")
+    (tmp_path / "trap.cu").write_text(RESTORE.replace("BODY", "__trap()"))
+    status, results = run(tmp_path, data, photos, restore="trap.cu")
     assert status == 2
-    assert "null.cu crashed" in results["targets"][0]["reason"]
+    assert "trap.cu crashed" in results["targets"][0]["reason"]

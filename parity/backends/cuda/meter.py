@@ -14,7 +14,7 @@ from parity.core.stats import Stats
 from parity.core.tensors import Array, DeviceArray
 
 _TYPES = {torch.float32: 0, torch.float16: 1, torch.bfloat16: 2, torch.float64: 3}
-_SUMS, _TOTALS, _SCAN_THREADS, _FOLD_THREADS = 11, 14, 128, 512
+_SUMS, _TOTALS, _SCAN_THREADS, _FOLD_THREADS = 11, 14, 128, 1024
 """As in `statistics.cu`: the doubles in its two structs, and its block sizes."""
 PIECE = 16384
 """Elements for one warp."""

@@ -16,7 +16,7 @@ import torch
 from parity.backends.cuda import runtime
 from parity.core.tensors import Array, DeviceArray
 
-THREADS = min(4, os.cpu_count() or 1)
+THREADS = min(5, os.cpu_count() or 1)
 """More would wait for the interpreter's lock longer than they save."""
 _SHARE_BYTES = 2 << 20
 """The least that is worth waking a thread for."""

@@ -7,7 +7,7 @@
 #include "common.cuh"
 
 constexpr int SCAN_THREADS = 128;
-constexpr int FOLD_THREADS = 512;
+constexpr int FOLD_THREADS = 1024;
 
 enum Type { FLOAT32, FLOAT16, BFLOAT16, FLOAT64 };
 
