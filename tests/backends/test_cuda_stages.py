@@ -207,6 +207,11 @@ def test_an_overlap_equal_to_the_threshold_does_not_suppress(threshold, kept):
     np.testing.assert_array_equal(got, rows[:kept])
 
 
+def test_rows_without_a_class_column_are_refused():
+    with pytest.raises(InputError, match=r"not torch.float32 \[1, 3, 5\]"):
+        Rows.from_host([boxes(3)[:, :5]])
+
+
 def test_nms_reaches_the_weakest_of_many_candidates(machine):  # noqa: F811
     rows = np.tile(np.float32([0, 0, 10, 10, 0.9, 0]), (30_001 if machine == "gpu" else 3001, 1))
     rows[7] = 50, 50, 60, 60, 0.01, 0

@@ -7,6 +7,7 @@ import numpy as np
 import torch
 
 from parity.backends.cuda import runtime
+from parity.core.errors import InputError
 from parity.core.tensors import Array
 
 
@@ -18,6 +19,17 @@ class Rows:
     """`[images, capacity, columns]` float32: x1, y1, x2, y2, score, class and any extras."""
     counts: torch.Tensor
     """`[images]` int32."""
+
+    def __post_init__(self) -> None:
+        """Kernels read raw memory, so anything else would give rubbish rather than an error."""
+        values, counts = self.values, self.counts
+        shaped = values.ndim == 3 and values.shape[2] >= 6 and counts.shape == values.shape[:1]
+        typed = values.dtype == torch.float32 and counts.dtype == torch.int32
+        if not (shaped and typed and values.is_contiguous() and counts.is_contiguous()):
+            raise InputError(
+                "rows must be contiguous float32 [images,capacity,6 or more] with int32 counts, "
+                f"not {values.dtype} {list(values.shape)} with {counts.dtype} {list(counts.shape)}"
+            )
 
     @classmethod
     def empty(cls, images: int, capacity: int, columns: int) -> "Rows":

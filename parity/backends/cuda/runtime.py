@@ -1,6 +1,7 @@
 """Compiling CUDA C with NVRTC, and launching it on torch's current stream."""
 
 import ctypes
+import re
 import struct
 import threading
 from collections.abc import Sequence
@@ -13,7 +14,7 @@ import torch
 from cuda.bindings import driver, nvrtc
 
 from parity.core import cache as store
-from parity.core.errors import InputError, ParityError
+from parity.core.errors import InputError, ParityError, one_line
 from parity.core.tensors import DeviceArray
 
 KERNELS = Path(__file__).with_name("kernels")
@@ -41,8 +42,8 @@ def compile_file(path: Path, arch: str, ending: str = "") -> bytes:
         try:
             return bytes(Program(source, "c++", options).compile("cubin").code)
         except Exception as error:  # cuda.core does not export the type of its compile errors.
-            lines = [line.strip() for line in str(error).splitlines() if "error" in line and "NVRTC_ERROR" not in line]
-            raise InputError(f"{path}: does not compile: {lines[0] if lines else error}") from error
+            first = re.search(r".*\(\d+\): (catastrophic )?error.*", str(error))
+            raise InputError(f"{path}: does not compile: {first[0] if first else one_line(error)}") from error
 
     if not ours:  # Its headers may lie anywhere, so no key would be sure to change with them.
         return build()
