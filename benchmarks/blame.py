@@ -4,7 +4,7 @@ speed    Blame on ONNX Runtime's default INT8, and the ranking against a sweep t
          each site. The sweep is timed on a random sample of the sites unless --whole-sweep is given.
 planted  One scale of a healthy INT8 model, picked at random among those of activations and weights, is made 16 times
          too small or too large. It does harm if, in ONNX Runtime on 24 images, the loss rises by 0.05 or more; blame
-         has no part in that. Each harmful model then goes through `parity.api.run`.
+         has no part in that. Each harmful model then gets a run's verdict and blame, without the layer table.
 """
 
 import argparse
@@ -22,12 +22,15 @@ import torch
 from onnx import numpy_helper
 from onnxruntime.quantization import CalibrationDataReader, quantize_static
 
-from parity import api
-from parity.core.results import Agreement
+from parity.backends.onnxruntime import OnnxRuntimeEngine
+from parity.core.results import Agreement, Finding, Target
+from parity.core.tensors import Sample, Trace
 from parity.diagnose.blame import Bench, blame, survey
 from parity.graph.model import Graph
 from parity.graph.quantisers import quantisers
 from parity.graph.session import Session
+from parity.run.engine_blame import EngineBlame
+from parity.run.engine_check import EngineCheck
 from parity.run.job import Job
 from parity.run.reference import Reference
 
@@ -86,12 +89,24 @@ def places(graph: Graph) -> dict[str, set[str]]:
     return found
 
 
+def verdict(reference: Reference, graph: Graph, cases: list[tuple[Sample, Trace]]) -> list[Finding]:
+    engine, check = OnnxRuntimeEngine(graph, "int8"), EngineCheck(reference, quantised=True)
+    for sample, trace in cases:
+        check.add(sample, trace, engine.run(reference.graph_feeds(trace["preprocess"])))
+    result, inquiry = check.result("int8"), EngineBlame(reference, engine, check, Target(name="int8", status="error"))
+    inquiry.screen(result)
+    if result.status != "fail":
+        return []
+    return inquiry.explain([], None)[0] or [Finding(target="int8", stage="engine", message=result.summary)]
+
+
 def planted(reference: Reference, arguments: argparse.Namespace, folder: Path) -> None:
     healthy = reference.converted("int8")
     if arguments.healthy == "onnxruntime":
         healthy = ort_int8(reference, folder, op_types_to_quantize=["Conv"], per_channel=True)
     pipeline = reference.pipeline
     cases = [(sample, reference.trace(sample)) for sample in reference.samples[:HARM_IMAGES]]
+    reference.samples = reference.samples[: arguments.images]
 
     def loss(graph: Graph) -> float:
         session, total = Session(graph.model), Agreement()
@@ -109,9 +124,7 @@ def planted(reference: Reference, arguments: argparse.Namespace, folder: Path) -
         if (real := loss(broken)) < sound + HARM:
             counts["harmless"] += 1
             continue
-        onnx.save(broken.model, folder / "broken.onnx")
-        options = reference.job.options | {"onnx": folder / "broken.onnx", "limit": arguments.images}
-        findings = api.run("yolov8", **options, backend="onnxruntime", out=folder / "report").findings
+        findings = verdict(reference, broken, cases[: arguments.images])
         counts["caught by the verdict"] += bool(findings)
         first = (
             findings or blame(reference.graph, broken, pipeline, cases[: arguments.images], arguments.device).findings

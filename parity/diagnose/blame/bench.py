@@ -16,7 +16,7 @@ from parity.diagnose.blame.weights import misfit, weight_sites
 from parity.graph.convert import widen
 from parity.graph.lower import to_qdq
 from parity.graph.model import Graph
-from parity.graph.quantisers import without_activation_quantisers
+from parity.graph.quantisers import quantisers, without_activation_quantisers
 from parity.graph.replay import Function, Replay, Visit
 from parity.graph.replay.numbers import as_tensor
 from parity.stages.base import Pipeline
@@ -57,6 +57,8 @@ class Bench:
         self.cases = [(sample, pipeline.finish(sample, trace)) for sample, trace in cases]
         self.replay = replay = Replay(widen(without_activation_quantisers(self.graph, reference)), device)
         weights, self.unpaired = weight_sites(self.graph, replay, to_qdq(reference))
+        # Codes that no Q node makes, such as rows of a stored embedding table, stay as they are too.
+        self.unpaired += [q.codes for q in quantisers(replay.graph) if q.activation]
         sites = [*activation_sites(self.graph, replay.device), *rounding_sites(self.graph)]
         order = {name: index for index, name in enumerate(self.graph.by_name)}
         sites = [site for site in sites if all(name in replay.graph.producer for name in site.hooks)]
@@ -64,6 +66,8 @@ class Bench:
         names = [spec.name for spec in replay.graph.inputs]
         bind = bind_inputs or (lambda feeds: dict(zip(names, feeds.values(), strict=True)))
         self.feeds = [replay.inputs(bind(trace[pipeline.before.name])) for _, trace in self.cases]
+        if replay.device.type == "cpu":  # Its convolutions and pooling are faster with channels last.
+            self.feeds = [{name: _channels_last(x) for name, x in feeds.items()} for feeds in self.feeds]
         self.expected = [[as_tensor(a).to(device) for a in t["engine"].values()] for _, t in self.cases]
         self._scores: dict[frozenset[Any], Score] = {}
         self._keep_rescaled_weights()
@@ -135,6 +139,10 @@ class Bench:
             if base.get(site) != state.get(site):
                 changed.update([site.layer] if site.weights else (producer[name].name for name in site.hooks))
         return changed
+
+
+def _channels_last(x: Tensor) -> Tensor:
+    return x.contiguous(memory_format=torch.channels_last) if x.ndim == 4 else x
 
 
 def _apply(value: Tensor, hook: Hook, mode: Mode | float | None) -> Tensor:

@@ -8,7 +8,7 @@ import torch
 from parity.core.results import Finding
 from parity.diagnose.blame.bench import Score
 from parity.diagnose.blame.search import MATERIAL, Culprit, Search
-from parity.diagnose.blame.sites import Mode, Site, origin
+from parity.diagnose.blame.sites import Mode, Site, State, origin
 
 _CAUSES = {
     "overflow": ("fp16-overflow", "Keep {what} in FP32, or use BF16."),
@@ -113,7 +113,10 @@ def _details(search: Search, site: Site) -> dict[str, Any]:
 
 
 def _split(search: Search, site: Site) -> dict[str, float]:
-    _, clipping, rounding = search.bench.evaluate([{}, {site: "clipping"}, {site: "rounding"}])
+    reading, limits = search.readings[site], site.quantiser.range if site.quantiser else None
+    inside = not site.weights and limits and limits[0].max() <= reading.low and reading.high <= limits[1].min()
+    states: list[State] = [{}, {site: "both"}] if inside else [{site: "clipping"}, {site: "rounding"}]
+    _, clipping, rounding = search.bench.evaluate([{}, *states])
     return {"loss_clipping_only": clipping.loss, "loss_rounding_only": rounding.loss}
 
 

@@ -9,8 +9,8 @@ from parity.diagnose.blame.survey import Reading
 from parity.diagnose.blame.symptoms import Symptom
 from parity.graph.model import WEIGHTED
 
-SHORTLIST = 6
-MOST_CULPRITS = 5
+SHORTLIST = 4
+MOST_CULPRITS = 4
 MATERIAL = 0.02
 """A smaller loss is never blamed on anything."""
 USUAL = {"int8": 0.15, "fp8": 0.15, "bf16": 0.05}
@@ -47,7 +47,7 @@ class Culprit:
 
 
 def convicts(alone: Score, target: Score, clean: Score, gross: bool) -> bool:
-    """Whether a suspect's harm by itself is proof. A scale that plainly does not fit needs less than a sensitive layer."""
+    """Whether a suspect's harm by itself is proof. A scale that plainly does not fit needs less."""
     loss, share = alone.loss - clean.loss, GROSS if gross else DOMINANT
     # A total loss cannot grow, while distortion can.
     major = alone.distortion - clean.distortion >= share * (target.distortion - clean.distortion) or loss >= 0.9
@@ -92,7 +92,7 @@ class Search:
                 (after,) = self.bench.evaluate([self.bench.without([*self.undone, *suspect.sites])])
                 return Culprit(suspect, alone[suspect], self.left, after)
         lesser = [s for s in harmful if self.harm(alone[s]) >= NOTABLE * left]
-        lesser = sorted(lesser, key=lambda s: -alone[s].distortion)[:3]
+        lesser = sorted(lesser, key=lambda s: -alone[s].distortion)[:2]
         states = [self.bench.without([*self.undone, *suspect.sites]) for suspect in lesser]
         scores = self.bench.evaluate([self.bench.without(self.undone), *states])[1:]
         for suspect, after in sorted(zip(lesser, scores, strict=True), key=lambda pair: pair[1].distortion):
@@ -104,9 +104,9 @@ class Search:
         """Gradients miss errors too large to be linear, so symptoms and the largest errors get places too."""
         live = [site for site in self.ranked if site not in self.undone]
         marked = [site for site in live if site in self.symptoms]
-        chosen = marked[: SHORTLIST // 2] + sorted(marked, key=lambda s: -self.readings[s].relative_error)[:2]
+        chosen = marked[: SHORTLIST - 1] + sorted(marked, key=lambda s: -self.readings[s].relative_error)[:2]
         if self.left.loss > self.usual or not self.undone:
-            chosen += live[: SHORTLIST if not self.undone else SHORTLIST // 2]
+            chosen += live[: SHORTLIST - bool(self.undone)]
             chosen += sorted(live, key=lambda site: -self.readings[site].relative_error)[:1]
         return [Suspect((site,)) for site in dict.fromkeys(chosen)]
 

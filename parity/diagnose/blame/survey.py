@@ -73,8 +73,8 @@ def survey(bench: Bench, gradients: bool = True) -> dict[Site, Reading]:
             reading.impact = impact * impact
     for reading in readings.values():
         reading.impact = math.sqrt(reading.impact) if math.isfinite(reading.impact + reading.error) else math.inf
-    infinite = any(math.isinf(reading.impact) for reading in readings.values())
-    shares = [float(math.isinf(r.impact)) if infinite else r.impact for r in readings.values()]
+    finite = sum(reading.impact for reading in readings.values() if math.isfinite(reading.impact))
+    shares = [min(reading.impact, 100 * finite or 1) for reading in readings.values()]  # An overflow dwarfs the rest.
     total = sum(shares) or 1
     for reading, share in zip(readings.values(), shares, strict=True):
         reading.harm, reading.impact = reading.impact, share / total
@@ -132,7 +132,7 @@ class _Pass:
                 return None
             site, hook = hooks[name]
             plain = value.detach()
-            return self._watch(site, value, hook(plain, "both").sub_(plain))
+            return self._watch(site, value, _without_nan(hook(plain, "both").sub_(plain)))
 
         patches = {site.layer: partial(self._weighted, site) for site in self.bench.sites if site.weights}
         return list(self.bench.bind_outputs(replay.run(feeds, visit, patches)).values())
@@ -145,7 +145,7 @@ class _Pass:
             held = function(*arguments)
         if not isinstance(value, Tensor):
             value, held = value[0], held[0]
-        return self._watch(site, value, held - value.detach())
+        return self._watch(site, value, _without_nan(held - value.detach()))
 
     def _watch(self, site: Site, value: Tensor, error: Tensor) -> Tensor:
         plain = value.detach()
@@ -197,5 +197,12 @@ def _ranges(x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     return lows.amin(), highs.amax(), torch.maximum(-lows, highs).median()
 
 
+def _without_nan(error: Tensor) -> Tensor:
+    """An attention mask's infinity, less itself, is no error."""
+    return error.nan_to_num_(0, math.inf, -math.inf)
+
+
 def _dot(a: Tensor, b: Tensor) -> Tensor:
+    if a.ndim == 4 and a.stride(1) == 1:  # Channels last: flatten in the order of memory, which copies nothing.
+        a, b = a.permute(0, 2, 3, 1), b.permute(0, 2, 3, 1)
     return torch.dot(a.reshape(-1), b.reshape(-1))
