@@ -37,17 +37,21 @@ def repeated(results, part, evidence):
 
 def measure(title, results, browser, folder):
     write_results(results, folder / "results.json")
-    written, opened = [], []
+    written, opened, busy = [], [], []
     for _ in range(3):
         start = time.perf_counter()
         path = api.report(folder)
         written.append(time.perf_counter() - start)
         page = browser.new_page()
+        tools = page.context.new_cdp_session(page)
+        tools.send("Performance.enable")
         page.goto(path.as_uri())
         opened.append(page.evaluate(DRAWN) / 1000)
+        busy += [m["value"] for m in tools.send("Performance.getMetrics")["metrics"] if m["name"] == "ProcessTime"]
         page.close()
     writing = f"written in {min(written):.2f} s (at first {written[0]:.2f})"
-    print(f"{title}: {path.stat().st_size / 1e6:.2f} MB, {writing}, opens in {min(opened):.2f} s")
+    opening = f"opens in {min(opened):.2f} s ({min(busy):.2f} s of the renderer's CPU)"
+    print(f"{title}: {path.stat().st_size / 1e6:.2f} MB, {writing}, {opening}")
 
 
 def main():
