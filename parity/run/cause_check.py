@@ -50,6 +50,8 @@ class CauseCheck(StageCheck):
         self._last: tuple[Tensors, Tensors] | None = None
         """The image before: what was expected, and what came."""
         self._lagging: list[str] = []
+        self._doubtful: dict[str, Seen | None] = {}
+        """Images that only the long tail of noise would explain. A few of them are no evidence."""
 
     def watch(self, seen: Seen) -> Comparison:
         """`seen.given` holds the reference's output for each stage of the span, and may go on to the end."""
@@ -93,7 +95,14 @@ class CauseCheck(StageCheck):
                 self._lagging.append(seen.sample.name)
         given = {name: tensors for name, tensors in seen.given.items() if name != self.pipeline.before.name}
         held = replace(seen, given=given, previous=self._last and self._last[1])
-        if comparison.problem:
+        if (
+            comparison.problem
+            and self.slack
+            and has_rows(self.stage)
+            and rows.agrees(seen, self.span, self.slack.at_worst)
+        ):
+            self._doubtful[seen.sample.name] = held if len(self._doubtful) < _WRONG else None
+        elif comparison.problem:
             self._wrong.offer(comparison.severity, lambda: held)
         elif has_rows(self.stage):
             self._right.offer(len(first(seen.actual)), lambda: held)
@@ -103,12 +112,19 @@ class CauseCheck(StageCheck):
             return [stale_cause(self.stage.name)]
         wrong = self._wrong.items
         if has_rows(self.stage):
-            return rows.explain_rows([*wrong, *self._right.items], self.span, self.slack)
+            seen = [*wrong, *filter(None, self._doubtful.values()), *self._right.items]
+            causes = rows.explain_rows(seen, self.span, self.slack)
+            if self.slack and wrong and (not causes or any(cause.name == "unknown" for cause in causes)):
+                return rows.explain_rows(seen, self.span, self.slack.at_worst) or causes
+            return causes
         if isinstance(self.stage, Masks):
             return explain_masks(wrong)
         return explain_scores(wrong) if isinstance(self.stage, TopFive | PixelClasses) else None
 
     def findings(self, target: str) -> list[Finding]:
+        """Settles the doubtful images, so it comes before `result`."""
+        if len(self.failed) == len(self._doubtful) <= 1 + self._images // 8:
+            self.failed = []
         if not self.failed:
             return []
         causes = self.causes() or [unknown_cause(self.span, self.result().summary)]

@@ -52,8 +52,10 @@ class Network:
     def healthy(self, feeds: Tensors, precision: Precision, jitter: bool) -> Tensors:
         """What a sound engine of this precision might give; with `jitter`, after a sound preprocess of its own."""
         if jitter and isinstance(stage := self.reference.input_stage, Preprocess):
-            level, random = min(Colour.of(stage.settings).gain), np.random.default_rng(0)
-            feeds = {name: a + random.uniform(-level, level, a.shape).astype(np.float32) for name, a in feeds.items()}
+            tensor, half = first(feeds), min(Colour.of(stage.settings).gain) / 2
+            noise = np.random.default_rng(0).uniform(-half, half, tensor.shape).astype(np.float32)
+            # Resizers agree on flat areas, padding above all, where a network is most sensitive to noise.
+            feeds = {stage.name: tensor + noise * (tensor != np.roll(tensor, 1, 2))}
         if precision == "fp32":
             return self(feeds)
         return self._emulation(precision)(self.reference.graph_feeds(feeds))

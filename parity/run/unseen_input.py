@@ -30,6 +30,7 @@ _EXACT = 1e-4
 """A distance that another order of summation explains."""
 _HALVES = 1.5e-3
 """About what FP16 adds to any of the distances."""
+_FAR = 1.5
 _OF_VALUES = {"double-sigmoid", "decode-formula", "output-layout", "anchors", "box-format", "buffer-dtype"}
 """Causes that explain a distance by themselves."""
 
@@ -57,8 +58,8 @@ class Distances:
         self._worst.offer(distance * min(count, 5), lambda: seen)
 
     @property
-    def mean(self) -> float:
-        return float(np.mean(self._all)) if self._all else 0.0
+    def typical(self) -> float:
+        return float(np.median(self._all)) if self._all else 0.0
 
     @cached_property
     def noise(self) -> float:
@@ -73,9 +74,9 @@ class Distances:
         return limits.MARGIN * max(float(np.mean(found)), floor) / (1 if self.precision == "fp32" else 2)
 
     def too_far(self) -> str | None:
-        if self.mean <= limits.MARGIN * _HALVES or self.mean <= self.noise:
+        if self.typical <= _FAR * limits.MARGIN * _HALVES or self.typical <= _FAR * self.noise:
             return None
-        times = self.mean / self.noise * limits.MARGIN
+        times = self.typical / self.noise * limits.MARGIN
         return f"its results are {times:.0f} times as far from the reference's as noise would put them"
 
     def _speaks_for_itself(self) -> bool:

@@ -154,3 +154,7 @@ def scenes(folder, count):
         )
         cv2.imwrite(str(folder / f"scene{index}.png"), image)
     return sorted(folder.glob("*.png"))
+
+
+def named(results):
+    return [(finding.stage, finding.cause) for finding in results.findings]

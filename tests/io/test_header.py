@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
 
-from parity.api import diff
+from parity.api import diff, run
 from parity.core.case import Case
 from parity.core.tensors import Sample
 from parity.io.dumps import DumpFolder, write_raw, write_stage
@@ -153,8 +153,14 @@ def run_example(reference, folder, source):
     return folder / "out"
 
 
+def check(reference, dumps):
+    return run(images=reference / "*.ppm", imgsz=SIZE, dumps=dumps, out=dumps.with_name("report"))
+
+
 def test_the_example_agrees_with_the_reference(reference, tmp_path):
-    assert diff(reference / "dumps", run_example(reference, tmp_path, EXAMPLE.read_text())).summary == "15 matching"
+    dumps = run_example(reference, tmp_path, EXAMPLE.read_text())
+    assert diff(reference / "dumps", dumps).summary == "15 matching"
+    assert [stage.status for stage in check(reference, dumps).targets[0].stages] == ["pass"] * 5
 
 
 def test_faults_planted_in_the_example_are_found_at_their_stages(reference, tmp_path):
@@ -162,3 +168,6 @@ def test_faults_planted_in_the_example_are_found_at_their_stages(reference, tmp_
     found = diff(reference / "dumps", run_example(reference, tmp_path, source))
     failed = [tensor.name for tensor in found.tensors if tensor.status == "fail"]
     assert failed == ["scene1/preprocess", "scene1/restore", "scene2/preprocess"]
+    # The example is handed its engine's output, which so does not follow from the wrong input.
+    causes = [finding.cause for finding in check(reference, tmp_path / "out").findings if finding.stage != "engine"]
+    assert causes == ["pad-value", "pad-offset"]

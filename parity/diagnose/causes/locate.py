@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from itertools import product
+from operator import itemgetter
 
 import cv2
 import numpy as np
@@ -125,6 +126,25 @@ def locate(stage: Preprocess, image: Array, picture: Array) -> Iterator[tuple[in
             content = cv2.resize(turned(upright, turn), size[::-1]).astype(np.float32)
             _, top, left = _slide(content, grey, near, int(step) + 2)
             yield turn, _around(stage, Placement(source, size, (top, left), canvas))
+    if rough := _rescaled(stage, upright, thumbnail, grey, step):
+        yield 0, _around(stage, rough)
+
+
+def _rescaled(stage: Preprocess, upright: Array, thumbnail: Array, grey: Array, step: float) -> Placement | None:
+    """The centred image at whatever scale fits, as after a crop of any fraction."""
+    source, canvas = (upright.shape[0], upright.shape[1]), (grey.shape[0], grey.shape[1])
+    small, usual = _shrunk(grey, canvas, step), min(stage.placement(source).resized)
+
+    def fit(side: float, coarse: bool) -> tuple[float, Placement]:
+        height, width = (max(int(n * int(side) / min(source)), 1) for n in source)
+        content = _shrunk(thumbnail, (height, width), step) if coarse else cv2.resize(upright, (width, height))
+        field = small if coarse else grey
+        score, top, left = _slide(np.float32(content), field, centred(content.shape[:2], field.shape[:2]), 1)
+        return score, Placement(source, (height, width), (top, left), canvas)
+
+    score, rough = max((fit(side, True) for side in np.arange(0.7 * usual, 1.4 * usual, step)), key=itemgetter(0))
+    sides = min(rough.resized) + np.arange(-int(step) - 1, int(step) + 2)
+    return max((fit(side, False) for side in sides), key=itemgetter(0))[1] if score > 0.9 else None
 
 
 def _around(stage: Preprocess, rough: Placement) -> list[Placement]:

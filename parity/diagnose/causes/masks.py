@@ -11,6 +11,8 @@ from parity.diagnose.causes.base import Cause, Seen
 from parity.stages.masks import Masks, binary, mask_iou
 
 _IMAGES, _MASKS = 3, 4
+_REACH = 8
+_MOVES = [ends for ends in product((1, -1, 0), repeat=2) if any(ends)]
 _GAIN = 5
 """A shift must shrink the wrong pixels this many times."""
 
@@ -37,27 +39,28 @@ def _fit_shift(seen: Seen) -> tuple[int, int, str, Array] | None:
     wanted, parts = first(stage.reference(seen.sample, seen.given)), []
     for index in np.argsort(-wanted.sum((1, 2), dtype=int))[:_MASKS]:
         twin = max(binary(got), key=lambda mask: mask_iou(wanted[index], mask))
-        # The box's own edge may or may not have moved with the mask, so a margin inside it is left out.
-        window = zip(stage.window(rows[index, :4]), stage.size, strict=True)
-        down, across = (np.arange(side)[part][:: 1 + (part.stop - part.start) // 120] for part, side in window)
-        down, across = (axis[(axis >= axis[:1] + 4) & (axis <= axis[-1:] - 4)] for axis in (down, across))
+        window = zip(stage.window(rows[index, :4] + _REACH * np.array([-1, -1, 1, 1])), stage.size, strict=True)
+        axes = [np.arange(side)[part][:: 1 + (part.stop - part.start) // 100] for part, side in window]
         logits = np.tensordot(rows[index, 6:], prototypes[0], 1)[..., None]
-        parts.append((logits, down, across, twin[np.ix_(down, across)]))
+        parts.append((logits, rows[index, [[1, 3], [0, 2]]], axes, twin[np.ix_(*axes)]))
 
     def wrong(shift: Array) -> int:
-        count = 0
-        for logits, *axes, mask in parts:
-            positions = [
-                (axis - np.interp(axis, (0, side), ends) + 0.5) * cells / side - 0.5
-                for axis, side, ends, cells in zip(axes, stage.size, shift, logits.shape, strict=False)
-            ]
-            count += np.count_nonzero((resamplers.sample(logits, positions[0], positions[1])[..., 0] > 0) != mask)
-        return int(count)
+        """The box that crops a mask may or may not have moved with it."""
+        counts = np.zeros(2, int)
+        for logits, box, axes, mask in parts:
+            moved = [a - np.interp(a, (0, n), ends) for a, n, ends in zip(axes, stage.size, shift, strict=True)]
+            down, across = ((moved[i] + 0.5) * logits.shape[i] / stage.size[i] - 0.5 for i in (0, 1))
+            positive = resamplers.sample(logits, down, across)[..., 0] > 0
+            for variant, places in enumerate((axes, moved)):
+                inside = np.outer(*((at >= low) & (at < high) for at, (low, high) in zip(places, box, strict=True)))
+                counts[variant] += np.count_nonzero((positive & inside) != mask)
+        return int(counts.min())
 
-    shift = np.zeros((2, 2))
-    before = least = wrong(shift)
-    for step in (4, 2, 1, 0.5, 0.25):
-        for _, axis, ends in product(range(3), (0, 1), ((1, 1), (-1, -1), (1, -1), (-1, 1))):
+    before, grid = wrong(np.zeros((2, 2))), sorted(range(-_REACH, _REACH + 1, 4), key=abs)
+    shift = min((np.array([[y, y], [x, x]], float) for y, x in product(grid, grid)), key=wrong)
+    least = wrong(shift)
+    for step in (2, 1, 0.5, 1, 0.5, 0.25):
+        for _, ends, axis in product(range(2), _MOVES, (0, 1)):
             moved = shift.copy()
             moved[axis] += np.multiply(ends, step)
             if least and (count := wrong(moved)) < least:

@@ -6,7 +6,7 @@ noise cannot set off a chain of differences.
 """
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import product
 from typing import NamedTuple
@@ -23,6 +23,7 @@ from parity.stages.boxes import SCORE_TOLERANCE
 from parity.stages.nms import IOU_TOLERANCE, Nms
 
 _MOST_KEPT = 3000
+_ODD = 1.4
 _EXACT = 3e-5
 """Scores that agree this well came from the same input in FP32."""
 
@@ -89,7 +90,7 @@ def _measures() -> Iterator[_Measure]:
         def overlap(a: Array, b: Array, apply: Callable[[Array], Array] = misread.apply) -> Array:
             return _overlap(apply(a[:, 0])[:, None], apply(b))
 
-        yield _Measure(overlap, (misread.cause(Nms.name, "in the overlap, "),), 1.4)
+        yield _Measure(overlap, (misread.cause(Nms.name, "in the overlap, "),), _ODD)
 
 
 class _Tail(NamedTuple):
@@ -135,7 +136,14 @@ class Selection:
             fitting = [(t.rarity, t.causes) for t in tails if all(excused.all() for excused in t.excused)]
         else:
             fitting = list(self._rules(self.settings, tails)) if tails else []
-        return list(min(fitting, key=lambda entry: entry[0])[1]) if fitting else None
+        if not fitting:
+            return None
+        causes = list(min(fitting, key=lambda entry: entry[0])[1])
+        if self.settings and all(excused.all() for excused in tails[0].excused):
+            causes[-1] = replace(
+                causes[-1], message=f"nothing is suppressed, as if NMS were skipped, or {causes[-1].message}"
+            )
+        return causes
 
     def _rules(self, settings: NmsSettings, tails: list[_Tail]) -> Iterator[tuple[float, tuple[Cause, ...]]]:
         agnostic, wanted = settings.class_agnostic, settings.iou_threshold
@@ -153,6 +161,9 @@ class Selection:
                     continue
                 if not low <= wanted < high:
                     cause, usual = _threshold_cause(max(low, 0), min(high, 1), wanted, self.iou_hair)
+                    # An odd overlap with a free threshold, and classes mixed too, fits nearly any set by chance.
+                    if measure.rarity >= _ODD and (other or not usual):
+                        continue
                     rarity, causes = rarity + (1.2 if usual else 1.7), (*causes, cause)
                 best = min(best, rarity)
                 yield rarity, causes

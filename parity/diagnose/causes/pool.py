@@ -27,6 +27,11 @@ class Slack:
     def widest(self) -> float:
         return SCORE_TOLERANCE + _STRAY * self.score
 
+    @property
+    def at_worst(self) -> "Slack":
+        """For the odd image: on real YOLOv8n, a grey level can move one score by 0.1."""
+        return Slack(self.score + 0.09, self.pixels + 1, self.share + 0.05)
+
 
 EXACT = Slack()
 FLOAT = Slack(0.03, 1.0, 0.03)

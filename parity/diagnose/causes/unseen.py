@@ -35,6 +35,8 @@ class Guess:
     scaling: tuple[Any, ...] | None = None
     fit: str | None = None
     position: str | None = None
+    rounding: Callable[[float], int] | None = None
+    """Of the resized sides."""
     rectangle: bool = False
     fill: float | None = None
     resampler: Resampler | None = None
@@ -62,8 +64,9 @@ class Guess:
     def _placement(self, stage: Preprocess, source: tuple[int, int]) -> Placement:
         settings = structs.replace(stage.settings, fit=self.fit, crop_fraction=1.0) if self.fit else stage.settings
         at = place(source, stage.size, settings)
-        if self.position == "truncated":
-            height, width = (max(int(n * min(np.divide(stage.size, source))), 1) for n in source)
+        if self.rounding and settings.fit != "stretch":
+            gain = (min if settings.fit == "letterbox" else max)(np.divide(stage.size, source) / settings.crop_fraction)
+            height, width = (max(self.rounding(n * gain + 1e-9), 1) for n in source)
             at = replace(at, resized=(height, width), offset=centred((height, width), at.canvas))
         if self.rectangle:
             rows, columns = (n + (side - n) % _STRIDE for n, side in zip(at.resized, at.canvas, strict=True))
@@ -97,7 +100,8 @@ def _moves(stage: Preprocess, slight: bool) -> Iterator[dict[str, Any]]:
     if stage.settings.fit == "letterbox":
         yield from ({"fill": fill} for fill in (0, 128, 255))
         yield {"rectangle": True}
-        yield from ({"position": position} for position in ("rounded up", "rounded", "truncated"))
+    yield from ({"position": position} for position in ("rounded up", "rounded"))
+    yield from ({"rounding": rounding} for rounding in (int, round))
     yield from ({"resampler": resampler} for resampler in resamplers.COMMON)
     if not slight:
         yield {"position": "end"}
