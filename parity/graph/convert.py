@@ -10,6 +10,7 @@ from onnx import NodeProto, TensorProto, helper, numpy_helper
 
 from parity.core.errors import UnsupportedError, one_line
 from parity.graph.model import QUANTISERS, Graph, drop_unused, reads, subgraphs
+from parity.graph.storage import through
 
 HALVES = {"fp16": TensorProto.FLOAT16, "bf16": TensorProto.BFLOAT16}
 
@@ -30,10 +31,10 @@ def at_opset(graph: Graph, opset: int) -> Graph:
         return graph
     from onnx import inliner, version_converter
 
-    model = inliner.inline_local_functions(graph.model) if graph.model.functions else graph.model
+    model = through(inliner.inline_local_functions, graph.model) if graph.model.functions else graph.model
     if graph.opset < opset:
         try:
-            model = version_converter.convert_version(model, opset)
+            model = through(lambda light: version_converter.convert_version(light, opset), model)
         except Exception as error:  # Its C++ errors share no base class.
             raise UnsupportedError(
                 f"this needs ONNX opset {opset}, and the graph's opset {graph.opset} cannot be raised "
@@ -163,7 +164,7 @@ def emulate_rounding(graph: Graph) -> Graph:
     """
     if not _has_halves(graph.model.graph):
         return graph
-    model = onnx.shape_inference.infer_shapes(at_opset(graph, 0).model)
+    model = through(onnx.shape_inference.infer_shapes, at_opset(graph, 0).model)
     rounded = [(body, _half_tensors(body)) for body in _bodies(model.graph)]
     _widen(model.graph)
     # Innermost first, since replacing a graph's nodes copies their bodies.

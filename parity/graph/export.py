@@ -4,6 +4,7 @@ import contextlib
 import inspect
 import io
 import logging
+import tempfile
 import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -49,9 +50,10 @@ def export(
                 assert program is not None
                 model = program.model_proto
             else:
-                file = io.BytesIO()
-                torch.onnx.export(module, arguments, file, dynamo=False, dynamic_axes=axes, **options)  # type: ignore[arg-type]
-                model = onnx.load_from_string(file.getvalue())
+                with tempfile.TemporaryDirectory() as folder:  # Past 2 GB it writes the weights beside the file.
+                    file = f"{folder}/model.onnx"
+                    torch.onnx.export(module, arguments, file, dynamo=False, dynamic_axes=axes, **options)
+                    model = onnx.load(file)
     except Exception as error:  # The exporters run the user's code, which may raise anything.
         other = "torchscript" if dynamo else "dynamo"
         raise ParityError(

@@ -6,11 +6,10 @@ from collections.abc import Sequence
 from pathlib import Path
 from types import SimpleNamespace
 
-import onnx
-
 from parity.core.progress import track
 from parity.core.tensors import Tensors
 from parity.graph.model import Graph
+from parity.graph.storage import is_large, save_model
 
 
 def quantise_with_defaults(graph: Graph, feeds: Sequence[Tensors]) -> Graph:
@@ -22,8 +21,13 @@ def quantise_with_defaults(graph: Graph, feeds: Sequence[Tensors]) -> Graph:
     try:
         with tempfile.TemporaryDirectory() as folder:
             source, result = Path(folder, "float.onnx"), Path(folder, "int8.onnx")
-            onnx.save(graph.model, source)
-            quantize_static(source, result, SimpleNamespace(get_next=lambda: next(stream, None)))
+            save_model(graph.model, source)
+            quantize_static(
+                source,
+                result,
+                SimpleNamespace(get_next=lambda: next(stream, None)),
+                use_external_data_format=is_large(graph.model),
+            )
             return Graph.load(result)
     finally:
         logging.disable(before)

@@ -9,6 +9,7 @@ import onnx
 
 from parity.core.errors import ParityError, one_line
 from parity.core.tensors import Tensors
+from parity.graph.storage import loadable
 
 if TYPE_CHECKING:
     import onnxruntime
@@ -53,9 +54,8 @@ class Session:
             options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
         provider = ("CUDAExecutionProvider", {"use_tf32": str(int(tf32))}) if cuda else "CPUExecutionProvider"
         try:
-            self._session: onnxruntime.InferenceSession = ort.InferenceSession(
-                model.SerializeToString(), options, providers=[provider]
-            )
+            with loadable(model) as source:
+                self._session: onnxruntime.InferenceSession = ort.InferenceSession(source, options, [provider])
         except Exception as error:  # Its exception types share no base class.
             raise ParityError(f"ONNX Runtime cannot load the model: {one_line(error)}") from error
         self._session.disable_fallback()

@@ -24,6 +24,7 @@ from parity.graph.model import Graph
 from parity.graph.modules import ModulePairs, pair_modules
 from parity.graph.quantise import quantise
 from parity.graph.session import Session
+from parity.graph.storage import cached_graph
 from parity.io.calibration_cache import is_cache, read_cache
 from parity.io.samples import Samples
 from parity.run.inputs import all_samples, calibration_samples
@@ -189,17 +190,17 @@ class Reference:
         feeds = {"images" if name == "preprocess" else name: array for name, array in self.example.items()}
         ranges = dict(zip(feeds, self.input_ranges(), strict=True))
 
-        def build() -> bytes:
+        def build() -> onnx.ModelProto:
             from parity.graph.export import export
 
             assert self.module is not None
             announce("exporting to ONNX")
             outputs = [spec.name for spec in self.output_specs]
-            return export(self.module, feeds, outputs, self.case.export, ranges).SerializeToString()
+            return export(self.module, feeds, outputs, self.case.export, ranges)
 
         tools = cache.code("parity.graph.export"), [cache.version(name) for name in ("onnx", "onnxscript", "onnxslim")]
         key = cache.digest(self.weights.key, ranges, self.case.export, tools)
-        return Graph(onnx.load_from_string(cache.blob("export", key, build) if self.weights.key else build()))
+        return cached_graph("exported", key, build) if self.weights.key else Graph(build())
 
     @cached_property
     def module_pairs(self) -> ModulePairs:
@@ -232,10 +233,7 @@ class Reference:
         method, feeds = calibrator or self.case.calibrator, self.calibration_feeds()
         code = cache.code(*(f"parity.graph.{name}" for name in ("convert", "quantise", "calibrate")))
         key = cache.digest(self.graph.digest, precision, method, self.input_stage, code, *feeds.samples.paths.values())
-        built = cache.blob(
-            "quantised", key, lambda: quantise(self.graph, feeds, precision, method).model.SerializeToString()
-        )
-        return Graph(onnx.load_from_string(built))
+        return cached_graph("calibrated", key, lambda: quantise(self.graph, feeds, precision, method).model)
 
     def calibration_feeds(self) -> "Feeds":
         return Feeds(calibration_samples(self.case, self.family), self.input_stage, self.graph_feeds)

@@ -15,6 +15,7 @@ from parity.core.devices import gpu_missing
 from parity.core.errors import InputError, UnsupportedError
 from parity.core.tensors import ShapeRange, Tensors
 from parity.graph.model import Graph, drop_unused
+from parity.graph.storage import loadable
 
 _CALIBRATORS = {
     "minmax": "IInt8MinMaxCalibrator",
@@ -87,13 +88,12 @@ class Recipe:
         from polygraphy.exception import PolygraphyException
 
         model = self.graph.exposing(self.exposed) if self.exposed else self.graph.model
-        network = loaders.NetworkFromOnnxBytes(
-            model.SerializeToString(),
-            strongly_typed=not self.weakly_typed,
-            mark_unfused_tensors_as_debug_tensors=self.debug,
-        )
         timing_cache = self.settings.timing_cache
-        with library.listening() as log, library.quiet(), library.same_cuda_context():
+        with loadable(model) as source, library.listening() as log, library.quiet(), library.same_cuda_context():
+            parse = loaders.NetworkFromOnnxBytes if isinstance(source, bytes) else loaders.NetworkFromOnnxPath
+            network = parse(
+                source, strongly_typed=not self.weakly_typed, mark_unfused_tensors_as_debug_tensors=self.debug
+            )
             try:
                 return bytes(loaders.EngineBytesFromNetwork(network, self._config(), timing_cache)())
             except PolygraphyException as error:
