@@ -1,6 +1,6 @@
 """Repair ONNX Runtime's default INT8 of YOLOv8n from coco128, without labels, and score it on coco_val158.
 
-    PARITY_TEST_DATA=... python benchmarks/repair.py [--limit 8] [--score]
+    PARITY_TEST_DATA=... python -m benchmarks.repair [--limit 8] [--score]
 
 The search runs on the GPU if there is one. `--score` adds mAP50-95 by pycocotools for the float model, the repaired
 one, Parity's plain INT8, and Ultralytics' recipe (ONNX Runtime's quantiser on the convolutions only).

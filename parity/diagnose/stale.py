@@ -85,8 +85,9 @@ def foreign_ranges(graph: Graph, cache: CalibrationCache, feeds: Sequence[Tensor
 def _misfit(cache: CalibrationCache, name: str, seen: Histogram) -> float:
     """1 for a range that the cache's calibrator could give on like images; else the factor by which it is outside."""
     if cache.calibrator == "minmax":
-        low, high = seen.percentile(99.999) / 1.25, seen.peak * 2
+        low = seen.percentile(99.999) / 1.25
     else:
-        low, high = min(seen.limit("entropy"), seen.percentile(99.9)) / 1.5, seen.peak * 2
-    limit = cache.ranges[name]
+        low = min(seen.limit("entropy"), seen.percentile(99.9)) / 1.5
+    # A few images reach only about half as far as a whole calibration set does.
+    limit, high = cache.ranges[name], seen.peak * 3
     return limit / min(max(limit, low), high)

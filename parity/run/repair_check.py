@@ -93,14 +93,16 @@ def check_repair(reference: Reference, plan: TargetPlan, out: OutFolder, ort_def
         target.notes.append(f"{len(tried)} candidates were tried on the held-out images, since the first missed")
     if after.images < _ENOUGH_IMAGES:
         target.notes.append(
-            f"{after.images} held-out images give only a rough estimate, and are too few to use labels; give {4 * _ENOUGH_IMAGES} or more"
+            f"{after.images} held-out images give a rough estimate, and are too few for labels; give 128 images"
         )
     target.status = "pass" if met else "fail"
     target.stages = [
         StageResult(name="engine", status=target.status, summary=repair.summary, agreement=target.agreement)
     ]
     fix = "Raise --max-drop, give more images, or deploy at a higher precision."
-    if count == search.most:
+    if after.estimated_drop <= goal:
+        fix = f"The estimate is within the goal, and labels on {after.images} images are noisy: give more images."
+    elif count == search.most:
         fix += f" The search leaves at least {LEAST_SHARE:.0%} of the multiply-adds in {precision.upper()}."
     findings = [] if met else [Finding(target=target.name, stage="engine", message=repair.summary, fix=fix)]
     return RepairOutcome(target, findings, repair, study)

@@ -56,15 +56,14 @@ def test_a_cache_is_for_int8(tmp_path):
 def test_yolov8n_tells_its_own_caches_from_those_of_other_models(data, photos):
     case = {"images": photos, "imgsz": 320, "limit": 4, "calibration_count": 8}
     own = Reference(Job.of("yolov8", weights=data / "models" / "yolov8n.pt", **case))
-    other = Reference(Job.of("yolov8-seg", weights=data / "models" / "yolov8n-seg.pt", trust=True, **case))
     for path in (data / "calibration").iterdir():
         assert foreign_names(own.graph, read_cache(path), "").cause == "stale-calibration"
     tensors = [layer.activation for layer in weighted_layers(own.graph)]
     feeds = [own.graph_feeds(own.feeds(sample)) for sample in own.samples]
     for calibrator in ("minmax", "entropy"):
-        for source, stale in ((own, False), (other, True)):
-            found = calibrate(
-                source.graph, source.graph.activations & {*tensors}, source.calibration_feeds(), calibrator
-            )
-            cache = CalibrationCache(data / "made.cache", f"TRT-8601-{calibrator}", found)
+        found = calibrate(own.graph, tensors, own.calibration_feeds(), calibrator)
+        # Exporters that number their tensors give the same names to other layers after any edit.
+        shifted = dict(zip(list(found)[1:], list(found.values())[:0:-1], strict=True))
+        for ranges, stale in ((found, False), (found | shifted, True)):
+            cache = CalibrationCache(data / "made.cache", f"TRT-8601-{calibrator}", ranges)
             assert bool(foreign_ranges(own.graph, cache, feeds, "")) == stale, calibrator

@@ -37,6 +37,8 @@ class Plan:
     layers: frozenset[str]
     """The nodes that are in the low precision unless they are kept."""
     changes: list[str]
+    always: Sequence[str] = ()
+    """Nodes that stay in float whatever the search finds."""
 
 
 def quantised_plan(
@@ -62,9 +64,13 @@ def quantised_plan(
     label = min(drops, key=lambda label: drops[label] * (_CLEARLY_BETTER if label == tuned else 1))
     ranges = choices[label]
 
+    # Such as a DFL convolution: it saves nothing in INT8, and a few images do not show all that it loses.
+    usual = {layer.name for layer in default_layers(graph)}
+    always = [name for name in tensor_of if name not in usual and costs[name] < sum(costs.values()) / 1000]
     groups = defaultdict(list)
     for layer in layers:
-        groups[layer.activation].append(layer.name)
+        if layer.name not in always:
+            groups[layer.activation].append(layer.name)
 
     def worth(tensor: str) -> float:
         # Each option rounds differently, so their median is steadier than any one of them.
@@ -78,6 +84,7 @@ def quantised_plan(
             "Quantisers only at the inputs of weighted layers, symmetric; weights by channel; biases in float.",
             f"Scales from {calibration.images} images, by {label}.",
         ],
+        always,
     )
 
 

@@ -21,7 +21,7 @@ class Search:
         self._enough: dict[int, bool] = {}
 
     def kept(self, count: int) -> list[str]:
-        return [name for group in self.plan.order[:count] for name in group]
+        return [*self.plan.always, *(name for group in self.plan.order[:count] for name in group)]
 
     def share(self, count: int) -> float:
         low = self.plan.layers.difference(self.kept(count))
