@@ -62,8 +62,10 @@ class Family(ABC):
         return None
 
     def demo_module(self, case: Case) -> "nn.Module":
-        from parity.demo.networks import load
+        from parity.demo.networks import HEADS, load
 
+        if self.name not in HEADS:
+            raise InputError(f"{self.name} has no bundled weights; give --weights")
         return load(self.name, raw=case.decode.raw)
 
     def demo_scenes(self, split: str, count: int) -> Path:

@@ -1,0 +1,1 @@
+"""A family and a backend for Parity."""
