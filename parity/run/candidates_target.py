@@ -62,7 +62,7 @@ class _Python:
             raise InputError(f"{self.label}: what it returned for {sample.path} is no array") from error
 
 
-def _load(reference: Reference, name: str) -> StageFunction:
+def load_candidate(reference: Reference, name: str) -> StageFunction:
     spec, pipeline = reference.case.candidates[name], reference.pipeline
     if name not in reference.job.functions and is_kernel(spec):
         if name == "engine":
@@ -76,7 +76,7 @@ def _load(reference: Reference, name: str) -> StageFunction:
 class _Candidate:
     def __init__(self, network: Network, name: str) -> None:
         self.reference, self.name = network.reference, name
-        self.function = _load(self.reference, name)
+        self.function = load_candidate(self.reference, name)
         precision = declared_precision(self.reference.case)
         self.check: Check = OutputsCheck(network, [name], precision) if name == "engine" else check_for(network, [name])
         self._early: list[tuple[Sample, Trace, Tensors]] = []
@@ -143,7 +143,7 @@ def check_candidates(reference: Reference, plan: TargetPlan, out: OutFolder) -> 
                 dump_stage(out, f"{plan.name}.isolated", sample.name, name, alone[name])
             if isinstance(check := candidate.check, InputCheck):
                 alone[name] = check.feeds(alone[name])
-                pipeline = network.pipeline(check.recipe and check.recipe.placement, alone[name])
+                pipeline = network.pipeline(check.placement, alone[name])
         if chained := _chain(network, candidates, sample, pipeline, right, alone):
             record.add_image(sample, right, chained)
     for candidate in candidates.values():

@@ -5,15 +5,16 @@ from dataclasses import replace
 
 import numpy as np
 
+from parity.compare.mixups import find_mixup
 from parity.core.errors import UnsupportedError
 from parity.core.results import Agreement, Finding
 from parity.core.tensors import Sample, Tensors, Trace, first
 from parity.diagnose.causes import rows
-from parity.diagnose.causes.base import Cause, Seen, distinct, stale_cause
+from parity.diagnose.causes.base import Cause, Seen, distinct, dtype_cause, stale_cause
 from parity.diagnose.causes.masks import explain_masks
 from parity.diagnose.causes.pool import EXACT, Slack
-from parity.diagnose.causes.preprocess import blind_spots, fit_recipe
-from parity.diagnose.causes.recipe import Recipe
+from parity.diagnose.causes.preprocess import blind_spots, fit_recipe, rough_placement
+from parity.diagnose.causes.recipe import Colour, Recipe
 from parity.diagnose.causes.scores import explain_scores
 from parity.run.evidence_pictures import Worst
 from parity.run.network import Network
@@ -22,6 +23,7 @@ from parity.stages.base import Comparison, Pipeline, Stage
 from parity.stages.boxes import compare_rows
 from parity.stages.classes import TopFive
 from parity.stages.decode import Decode
+from parity.stages.geometry import Placement
 from parity.stages.masks import Masks
 from parity.stages.nms import Nms
 from parity.stages.pixels import PixelClasses
@@ -123,11 +125,13 @@ class CauseCheck(StageCheck):
 
     def findings(self, target: str) -> list[Finding]:
         """Settles the doubtful images, so it comes before `result`."""
-        if len(self.failed) == len(self._doubtful) <= 1 + self._images // 8:
-            self.failed = []
         if not self.failed:
             return []
         causes = self.causes() or [unknown_cause(self.span, self.result().summary)]
+        named = len(self.failed) > 1 and any(cause.name != "unknown" for cause in causes)
+        if len(self.failed) == len(self._doubtful) <= 1 + self._images // 8 and not named:
+            self.failed = []
+            return []
         return to_findings(target, causes, self.pipeline, self.agreement, self.failed, self.span)
 
 
@@ -142,28 +146,39 @@ class InputCheck(CauseCheck):
         super().__init__(pipeline, [pipeline.before.name])
         self.network, self._decodes = network, decodes
         self.recipe: Recipe | None = None
-        """Of the latest image, if it is wrong."""
+        self.placement: Placement | None = None
+        """Both are of the latest image, if it is wrong."""
         self._known: Recipe | None = None
         self._causes: list[Cause] = []
         self._unexplained: list[str] = []
         self._hidden: set[str] | None = None
 
     def compare(self, sample: Sample, given: Trace, expected: Tensors, actual: Tensors) -> Comparison:
-        comparison, self.recipe = self.stage.compare(expected, actual, sample, given), None
+        comparison, self.recipe, self.placement = self.stage.compare(expected, actual, sample, given), None, None
         if self._hidden != set():
             hidden = blind_spots(self.stage, sample)
             self._hidden = hidden if self._hidden is None else self._hidden & hidden
         if not comparison.problem:
             return comparison
-        if self._known or len(self._unexplained) < _GIVE_UP:
+        if len(self._unexplained) < _GIVE_UP + len(self.failed) // 4 * bool(self._known):
             self.recipe = fit_recipe(self.stage, sample, first(actual), self._known)
         causes = self.recipe.causes() if self.recipe else []
+        self.placement = self.recipe.placement if self.recipe else rough_placement(self.stage, sample, first(actual))
+        if not self.recipe and (mixup := find_mixup(first(expected), first(actual))) and mixup.kind == "dtype":
+            causes = [dtype_cause(self.stage.name, mixup.description)]
         if self.recipe and self.recipe.other_decoder and self._decodes and not causes:
             self.notes = ["its JPEG decoder is another than OpenCV's, which is no fault"]
             return replace(comparison, problem=None, summary=f"{comparison.summary}, as another JPEG decoder is")
         self._known, self._causes = self.recipe or self._known, distinct([*self._causes, *causes])
         self._unexplained += [] if causes else [sample.name]
         return comparison
+
+    def normalised(self, actual: Tensors) -> Tensors:
+        """Bytes are the input of an engine that normalises for itself, which its later dumps will bear out or not."""
+        self.notes = ["its input is bytes, so its engine is taken to normalise them"]
+        colour, shape = Colour.of(self.stage.settings), (3, 1, 1) if self.stage.settings.layout == "nchw" else (3,)
+        gain, bias = (np.array(values, np.float32).reshape(shape) for values in (colour.gain, colour.bias))
+        return {self.stage.name: first(actual) * gain + bias}
 
     def feeds(self, actual: Tensors) -> Tensors:
         """What the network gets. Halves that were only saved as integers went in as halves."""
@@ -177,9 +192,9 @@ class InputCheck(CauseCheck):
             trace = {self.stage.name: feeds, "engine": self.network(feeds)}
         except UnsupportedError:
             return None
-        if self.recipe is None and not self.network.is_usual(feeds):
+        if self.placement is None and not self.network.is_usual(feeds):
             return None
-        return self.network.pipeline(self.recipe and self.recipe.placement, feeds).finish(seen.sample, trace)
+        return self.network.pipeline(self.placement, feeds).finish(seen.sample, trace)
 
     def _keep(self, seen: Seen, comparison: Comparison) -> None:
         if seen.sample.name in self._unexplained[-1:]:

@@ -113,9 +113,11 @@ class _Inquiry:
         checks, placement = list(self.checks), None
         if isinstance(own := checks[0], InputCheck):
             actual = self._read(sample, before.name, feeds)
+            if first(actual).dtype == np.uint8 and len(checks) > 1:
+                actual = own.normalised(actual)
             own.watch(Seen(sample, reference.pipeline, right, actual))
             self._watched.add(checks.pop(0).span[-1])
-            feeds, placement = own.feeds(actual), own.recipe and own.recipe.placement
+            feeds, placement = own.feeds(actual), own.placement
             if not checks and sample.name not in own.failed:
                 return self.record.add_image(sample, right, right)
         elif self.guess and isinstance(before, Preprocess):

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from parity.core.case import Case, Precision
 from parity.core.errors import InputError
-from parity.core.results import Agreement, Finding, ImageResult, StageResult, Target, worst
+from parity.core.results import Agreement, Finding, ImageResult, StageResult, Status, Target, worst
 from parity.core.tensors import Sample, Trace
 from parity.run.cause_check import CauseCheck, InputCheck
 from parity.run.evidence_images import Gallery
@@ -72,7 +72,8 @@ class Record:
                 stage.status = "skip"
         if problems and (judged := next((stage for stage in target.stages if stage.status == "pass"), None)):
             judged.status, judged.summary = "error", problems[0]
-        target.status = worst([*(stage.status for stage in target.stages), *("error" for _ in problems)])
+        statuses: list[Status] = [stage.status for stage in target.stages]
+        target.status = worst([*statuses, "error"] if problems else statuses)
         target.reason = "; ".join(problems) or next((s.summary for s in target.stages if s.status == "error"), "")
         self._gallery.attach(target)
         return target, sorted(self.findings, key=lambda finding: order.index(finding.stage))

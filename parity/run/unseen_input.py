@@ -40,7 +40,7 @@ class Distances:
 
     def __init__(self, network: Network, span: Sequence[str], precision: Precision | None) -> None:
         self.network, self.span = network, tuple(span)
-        self.precision: Precision = precision if precision in COARSE_PRECISIONS else "fp32"  # type: ignore[assignment]
+        self.precision: Precision = precision if precision in COARSE_PRECISIONS else "fp32"
         self.slack = FLOAT if self.precision == "fp32" else COARSE
         self.stage = network.reference.pipeline.stages.get(span[-1])
         self._all: list[float] = []

@@ -78,7 +78,7 @@ def test_an_fp16_engine_is_judged_as_that_and_says_so(rig):
 def test_layouts_that_the_shape_declares_pass(rig):
     dumps = rig.dumps()
     for tensors in dumps.values():
-        tensors["preprocess"] = tensors["preprocess"][0].transpose(1, 2, 0)
+        tensors["preprocess"] = np.uint8(tensors["preprocess"][0].transpose(1, 2, 0) * 255 + 0.5)
         tensors["engine"] = tensors["engine"].transpose(0, 2, 1)
         tensors["nms"] = np.pad(tensors["nms"], [(0, 300 - len(tensors["nms"])), (0, 0)])[None]
     assert rig.check(dumps).verdict == "pass"

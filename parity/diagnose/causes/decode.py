@@ -96,7 +96,7 @@ RIGHT_SCORES = Way(
 )
 
 
-def _formula(message: str, fix: str) -> tuple[Cause]:
+def _formula(message: str, fix: str) -> tuple[Cause, ...]:
     return (Cause(Decode.name, "decode-formula", message, fix),)
 
 

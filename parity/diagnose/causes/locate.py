@@ -22,7 +22,7 @@ _TAME = 1000.0
 
 
 def pictures(stage: Preprocess, tensor: Array) -> Iterator[tuple[Array, Cause | None]]:
-    """`tensor` as `[H,W,3]`: as it is declared, then under each mix-up that makes it smoother."""
+    """`tensor` as `[H,W,3]`: as it is declared, then under the mix-ups that make it smoothest."""
     planar = stage.settings.layout == "nchw"
 
     def declared(values: Array) -> Array:
@@ -41,9 +41,8 @@ def pictures(stage: Preprocess, tensor: Array) -> Iterator[tuple[Array, Cause | 
         verb = "saved" if tensor.dtype.kind in "iu" else "read"
         cause = dtype_cause(stage.name, f"float16 {verb} as {tensor.dtype.name}")
         readings.append((declared(flat.view(np.float16)[: flat.size]), cause))
-    # Half's bits read as an integer rise with its value, so they too make a picture.
-    limit = _roughness(plain) * (1.0 if tensor.dtype.kind == "f" else np.inf)
-    smoother = sorted((rough, i) for i, (values, _) in enumerate(readings) if (rough := _roughness(values)) < limit)
+    own = _roughness(plain)
+    smoother = sorted((rough, i) for i, (values, _) in enumerate(readings) if (rough := _roughness(values)) != own)
     yield plain.astype(np.float32), None
     for _, index in smoother[:2]:
         yield readings[index][0].astype(np.float32), readings[index][1]
@@ -139,12 +138,12 @@ def _rescaled(stage: Preprocess, upright: Array, thumbnail: Array, grey: Array, 
         height, width = (max(int(n * int(side) / min(source)), 1) for n in source)
         content = _shrunk(thumbnail, (height, width), step) if coarse else cv2.resize(upright, (width, height))
         field = small if coarse else grey
-        score, top, left = _slide(np.float32(content), field, centred(content.shape[:2], field.shape[:2]), 1)
+        score, top, left = _slide(content.astype(np.float32), field, centred(content.shape[:2], field.shape[:2]), 1)
         return score, Placement(source, (height, width), (top, left), canvas)
 
     score, rough = max((fit(side, True) for side in np.arange(0.7 * usual, 1.4 * usual, step)), key=itemgetter(0))
     sides = min(rough.resized) + np.arange(-int(step) - 1, int(step) + 2)
-    return max((fit(side, False) for side in sides), key=itemgetter(0))[1] if score > 0.9 else None
+    return max((fit(side, False) for side in sides.tolist()), key=itemgetter(0))[1] if score > 0.9 else None
 
 
 def _around(stage: Preprocess, rough: Placement) -> list[Placement]:

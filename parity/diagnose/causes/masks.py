@@ -19,7 +19,7 @@ _GAIN = 5
 
 def explain_masks(seen: Sequence[Seen]) -> list[Cause] | None:
     fits = [fit for one in seen[:_IMAGES] if (fit := _fit_shift(one))]
-    before, after = (sum(fit[side] for fit in fits) for side in (0, 1))
+    before, after = sum(fit[0] for fit in fits), sum(fit[1] for fit in fits)
     if not before or after * _GAIN > before:
         return None
     _, _, name, shift = max(fits, key=lambda fit: np.abs(fit[3]).max())

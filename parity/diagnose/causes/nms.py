@@ -84,7 +84,7 @@ def _measures() -> Iterator[_Measure]:
         (f"{plus}, and {unclamped}", {"plus": 1, "clamp": False}, 1.5),
         ("the overlap is divided by the smaller box, not by the union", {"smaller": True}, 1.6),
     ):
-        yield _Measure(partial(_overlap, **options), (Cause(Nms.name, "iou-formula", words, fix),), rarity)  # type: ignore[arg-type]
+        yield _Measure(partial(_overlap, **options), (Cause(Nms.name, "iou-formula", words, fix),), rarity)
     for misread in MISREADS[:6]:
 
         def overlap(a: Array, b: Array, apply: Callable[[Array], Array] = misread.apply) -> Array:
@@ -110,7 +110,7 @@ class Selection:
         self.hair, self.iou_hair = SCORE_TOLERANCE, IOU_TOLERANCE
         if noise > _EXACT and slack:
             self.hair += min(slack.score + 3 * noise, slack.widest)
-            self.iou_hair += slack.share + min(2 * noise, 2 * slack.share)
+            self.iou_hair += 0.02 + min(3 * noise, 2 * slack.share, 0.16)
         elif noise > _EXACT:  # Halves, whose boxes are rounded too.
             self.iou_hair += 0.01
         elif slack:
@@ -208,14 +208,13 @@ class Selection:
             pairs = zip(choices, scores, strict=True)
             return [(row <= choice.weakest + self.hair) & (len(choice.kept) >= cap) for choice, row in pairs]
 
-        raised = _Tail(under(weakest), (_score_cause(self.stage, weakest, wanted),), 1.05)
+        raised = _Tail(under(weakest), (_score_cause(self.stage, weakest, wanted),), 1.35 if wanted is None else 1.05)
         lowered = wanted is not None and weakest < wanted - self.hair
         floors = [raised] if lowered else [_Tail(under(-np.inf if wanted is None else wanted)), raised]
         at_cap = sum(len(choice.kept) == most for choice in choices)
         stage = Nms.name if self.settings else self.stage
-        lower = _Tail(
-            capped(most), (_cap_cause(stage, f"at most {most} boxes are kept", most, limit),), 1.3 - 0.3 * (at_cap > 1)
-        )
+        rarity = 1.0 if at_cap > 1 and self.settings else 1.3
+        lower = _Tail(capped(most), (_cap_cause(stage, f"at most {most} boxes are kept", most, limit),), rarity)
         caps = [_Tail(capped(limit)), lower]
         if most > limit:
             caps = [lower._replace(causes=(_cap_cause(stage, f"up to {most} boxes are kept", most, limit),))]

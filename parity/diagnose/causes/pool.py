@@ -7,6 +7,8 @@ import numpy as np
 from parity.core.tensors import Array
 from parity.stages.boxes import HALF_STEP, PIXEL_TOLERANCE, SCORE_TOLERANCE
 
+_IDENTICAL = 1e-5
+"""Scores that agree to float32's rounding do so by no coincidence."""
 _STRAY = 3.0
 """Noise has a long tail: a tenth of the rows may be off by this many times the slack."""
 
@@ -19,6 +21,8 @@ class Slack:
     pixels: float = 0.0
     share: float = 0.0
     """Of the box's longer side."""
+    bias: float = 0.0
+    """How much of that all the boxes of an image may have in common."""
 
     def __bool__(self) -> bool:
         return self.score > 0
@@ -30,13 +34,13 @@ class Slack:
     @property
     def at_worst(self) -> "Slack":
         """For the odd image: on real YOLOv8n, a grey level can move one score by 0.1."""
-        return Slack(self.score + 0.09, self.pixels + 1, self.share + 0.05)
+        return Slack(self.score + 0.09, self.pixels + 1, self.share + 0.05, self.bias)
 
 
 EXACT = Slack()
 FLOAT = Slack(0.03, 1.0, 0.03)
 """An FP16 engine, and an input that is off by a grey level."""
-COARSE = Slack(0.12, 2.0, 0.08)
+COARSE = Slack(0.18, 3.0, 0.16, 0.3)
 """A BF16, INT8 or FP8 engine."""
 
 
@@ -108,19 +112,22 @@ def find_twins(rows: Array, pool: Pool, own: Array, slack: Slack, gain: float = 
     left, right, gaps = (column[gaps <= slack.widest] for column in (left, right, gaps))
     shifts = rows[left, :4] - pool.rows[right, :4]
     off = (np.abs(shifts) / (own + noise)[left]).max(1, initial=0)
-    # A score that agrees to float32's rounding is no coincidence.
-    distance = off + gaps / (SCORE_TOLERANCE + slack.score) - (gaps < 1e-5)
+    distance = off + gaps / (SCORE_TOLERANCE + slack.score) - (gaps < _IDENTICAL)
     chosen, taken = np.full(len(rows), -1), set()
     for pair in np.argsort(distance, kind="stable").tolist():
         if chosen[left[pair]] < 0 and right[pair] not in taken:
             chosen[left[pair]] = pair
             taken.add(right[pair])
-    if (chosen < 0).any():
-        return None
+    for row in np.flatnonzero(chosen < 0):
+        # Under noise, neighbouring anchors cannot be told apart, so one may have taken another's twin.
+        pairs = np.flatnonzero(left == row)
+        if not slack or not len(pairs) or gaps[pairs].min() < _IDENTICAL:
+            return None
+        chosen[row] = pairs[distance[pairs].argmin()]
     if slack and len(rows):
         strays = (off[chosen] > 1) | (gaps[chosen] > SCORE_TOLERANCE + slack.score)
         # Noise averages out; an offset does not.
-        biased = np.abs(np.median(shifts[chosen], 0)) > np.median(own + 2 * noise / len(rows), 0)
+        biased = np.abs(np.median(shifts[chosen], 0)) > np.median(own + noise * max(2 / len(rows), slack.bias), 0)
         if biased.any() or strays.sum() > 1 + len(rows) // 10:
             return None
     return Twins(right[chosen], gaps[chosen])

@@ -24,19 +24,30 @@ _JPEG = (".jpg", ".jpeg", ".jfif")
 
 def fit_recipe(stage: Preprocess, sample: Sample, tensor: Array, last: Recipe | None = None) -> Recipe | None:
     """The plainest recipe that reproduces `tensor`, if any does. `last`, another image's, is tried early."""
-    known = dict.fromkeys([resamplers.expected(stage.settings), *([last.resampler] if last else [])])
+    known = [resamplers.expected(stage.settings)]
+    known += [last.resampler] if last and last.resampler in resamplers.ALL and last.resampler not in known else []
     with np.errstate(all="ignore"):
         readings = list(pictures(stage, tensor))
-        if last and last.misread:
-            readings.reverse()
+        readings.sort(key=lambda reading: reading[1] != (last and last.misread))
         for picture, misread in readings:
             for turn, placements in locate(stage, sample.image, picture):
                 fit = _Fit(replace(Recipe.of(stage, placements[0]), turn=turn, misread=misread), sample, picture)
-                recipe = fit.first(placements, [*known, *(r for r in resamplers.ALL if r not in known)])
+                recipe = fit.first(placements, known)
+                if last and not recipe:  # What took a long search on one image is tried early on the next.
+                    recipe = fit.warped() if last.resampler not in resamplers.ALL else None
+                    recipe = recipe or (fit.decoded_otherwise(placements[:10]) if last.other_decoder else None)
+                recipe = recipe or fit.first(placements, [r for r in resamplers.ALL if r not in known])
                 recipe = recipe or fit.warped() or fit.decoded_otherwise(placements[:10])
                 if recipe:
                     return recipe
     return None
+
+
+def rough_placement(stage: Preprocess, sample: Sample, tensor: Array) -> Placement | None:
+    """Where the image seems to lie in a tensor that no recipe reproduces."""
+    with np.errstate(all="ignore"):
+        picture, _ = next(pictures(stage, tensor))
+        return next((placements[0] for _, placements in locate(stage, sample.image, picture)), None)
 
 
 def _fit_colour(right: Colour, levels: Array, values: Array, tolerance: float = TOLERANCE_LEVELS) -> Colour | None:
@@ -57,7 +68,11 @@ def _fit_colour(right: Colour, levels: Array, values: Array, tolerance: float = 
     colours.insert(2, Colour(right.order[::-1], right.gain[::-1], right.bias[::-1]))
     for order in orders:
         gain = slope[range(3), order]
-        colours.append(Colour(order, tuple(gain.tolist()), tuple((y_mean - gain * x_mean[list(order)]).tolist())))
+        fitted = Colour(order, tuple(gain.tolist()), tuple((y_mean - gain * x_mean[list(order)]).tolist()))
+        # A line that hardly differs from the right one would only be absorbing some other slight difference.
+        ends = np.array([levels.min(0), levels.max(0)])
+        if np.abs(replace(right, order=order).levels(fitted.apply(ends)) - ends).max() > tolerance / 2:
+            colours.append(fitted)
     return next((colour for colour in colours if np.abs(colour.levels(values) - levels).max() <= tolerance), None)
 
 
@@ -159,10 +174,11 @@ class _Fit:
         name = f"bilinear, read {shift[0]:+.2f} rows and {shift[1]:+.2f} columns of the source from where it should be"
         if np.abs(shift).max() < 0.005:
             name = "bilinear, at a scale that is not that of the rounded size"
-        # A warp about the canvas's centre maps it to the source's centre.
+        # A warp about the canvas's centre maps it to the source's centre, at one scale for both axes.
         centre = (np.array(placement.canvas) - 1) / 2 - placement.offset
         apart = lines[:, 0] * centre + lines[:, 1] - (np.array(placement.source) - 1) / 2
-        unrounded = bool(np.abs(apart).max() < 0.02 and np.abs(centre - middle).max() > 0.1)
+        scale = np.divide(placement.source, placement.canvas).max()
+        unrounded = bool(np.abs(apart).max() < 0.02 and np.allclose(lines[:, 0], scale, 5e-4))
         resampler = resamplers.along(name, lambda axis, *_: (lines[axis, 0], lines[axis, 1]))
         recipe = self.first([placement], [resampler])
         return recipe and replace(recipe, unrounded=unrounded)

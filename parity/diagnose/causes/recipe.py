@@ -167,7 +167,9 @@ class Recipe:
                 name, "pad-position", f"sizes are rounded otherwise: {sizes} at {_size(right.resized)}", wanted, fitted
             )
         elif self.unrounded:
-            message = "the image is centred to a fraction of a pixel, where the model expects whole pixels of padding"
+            message = (
+                "the image is warped to a size and place that are not rounded to whole pixels, as the model expects"
+            )
             yield Cause(name, "pad-position", message, wanted, fitted)
         if self.resampler is not (resampler := resamplers.expected(settings)) and not self.unrounded:
             message = f"the resize is {self.resampler.name}; the model expects {resampler.name}"

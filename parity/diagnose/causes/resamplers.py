@@ -83,7 +83,8 @@ def along(name: str, lines: Callable[[int, int, int], Line], kernel: str = "line
 
 
 def _written(kernel: str, words: str, position: str) -> Resampler:
-    return along(words + position, lambda _, source, size: _POSITIONS[position](source, size), kernel)
+    name = words + position if position or kernel != "linear" else "bilinear, but not in its outermost pixels"
+    return along(name, lambda _, source, size: _POSITIONS[position](source, size), kernel)
 
 
 _KERNELS = {

@@ -64,7 +64,7 @@ class _Image:
             pool = pool.with_boxes(values.misread.apply(pool.rows))
         if "restore" not in self.span:
             twins = find_twins(rows, pool, leeway(rows), self.slack)
-            return twins and (twins, ())
+            return (twins, ()) if twins else None
         for inverse in (
             right_inverses(self.seen) if strict or values.last else inverses(self.seen, pool, rows, self.slack)
         ):

@@ -91,10 +91,10 @@ def _stored_turn(sample: Sample) -> int:
 def _moves(stage: Preprocess, slight: bool) -> Iterator[dict[str, Any]]:
     """The commonest first. `slight` leaves out those that would change the results much."""
     yield {"swapped": True}
+    yield {"turn": "stored"}
+    yield from ({"position": position} for position in ("start", "centre"))
+    yield from ({"fit": fit} for fit in ("stretch", "letterbox", "crop"))
     if not slight:
-        yield {"turn": "stored"}
-        yield from ({"position": position} for position in ("start", "centre"))
-        yield from ({"fit": fit} for fit in ("stretch", "letterbox", "crop"))
         yield from ({"scaling": scaling} for scaling in _SCALINGS)
         yield {"misordered": True}
     if stage.settings.fit == "letterbox":
