@@ -23,7 +23,9 @@ struct Ranked {
   int label;
 };
 
-__device__ inline bool before(Ranked a, Ranked b) { return a.share > b.share || (a.share == b.share && a.label < b.label); }
+__device__ inline bool before(Ranked a, Ranked b) {
+  return a.share > b.share || (a.share == b.share && a.label < b.label);
+}
 
 // The `count` likeliest classes as rows of class and probability. Ties go to the lower class, and a probability that
 // is not finite counts as zero. One warp for each image.
@@ -44,7 +46,8 @@ extern "C" __global__ void top_classes(const float* scores, int classes, int pro
       if ((rank == 0 || before(last, candidate)) && before(candidate, best)) best = candidate;
     }
     for (int step = WARP / 2; step > 0; step /= 2) {
-      const Ranked other = {__shfl_xor_sync(EVERY_LANE, best.share, step), __shfl_xor_sync(EVERY_LANE, best.label, step)};
+      const Ranked other = {__shfl_xor_sync(EVERY_LANE, best.share, step),
+                            __shfl_xor_sync(EVERY_LANE, best.label, step)};
       if (before(other, best)) best = other;
     }
     last = best;

@@ -107,7 +107,9 @@ struct Anchor {
 };
 
 // `tallies` holds, for each image, the number of rows of each block and then of each anchor.
-__device__ inline int* image_tallies(int* tallies) { return tallies + (long long)blockIdx.y * gridDim.x * (THREADS + 1); }
+__device__ inline int* image_tallies(int* tallies) {
+  return tallies + (long long)blockIdx.y * gridDim.x * (THREADS + 1);
+}
 
 extern "C" __global__ void __launch_bounds__(THREADS)
 count_rows(const __grid_constant__ Head head, float threshold, int multi_label, int* tallies) {

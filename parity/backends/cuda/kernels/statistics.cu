@@ -120,7 +120,8 @@ __device__ inline double element(const void* tensor, long long type, long long i
 __device__ Sums scan_singly(const Pair& pair, long long start, int length) {
   Lane<double> lane;
   for (int i = threadIdx.x % WARP; i < length; i += WARP) {
-    lane.add(element(pair.reference, pair.reference_type, start + i), element(pair.actual, pair.actual_type, start + i), i);
+    lane.add(element(pair.reference, pair.reference_type, start + i),
+             element(pair.actual, pair.actual_type, start + i), i);
   }
   return lane.finish(start);
 }
