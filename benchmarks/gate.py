@@ -1,9 +1,9 @@
 """Time `parity gate` against Ultralytics' `val` on a checkpoint and on its export, each as a whole process.
 
-    python benchmarks/gate.py              the CPU: coco128 and the ONNX export, cold and with the reference cached
-    python benchmarks/gate.py --gpu        5,000 images with caching off; the export is the checkpoint in FP16,
+    python -m benchmarks.gate              the CPU: coco128 and the ONNX export, cold and with the reference cached
+    python -m benchmarks.gate --gpu        5,000 images with caching off; the export is the checkpoint in FP16,
                                            or a TensorRT engine that Ultralytics exported (--engine FILE)
-    python benchmarks/gate.py --memory     peak memory for 128 images and for ten times as many
+    python -m benchmarks.gate --memory     peak memory for 128 images and for ten times as many
 
 Needs PARITY_TEST_DATA and the `yolo` extra.
 """
@@ -11,52 +11,29 @@ Needs PARITY_TEST_DATA and the `yolo` extra.
 import argparse
 import itertools
 import json
-import os
 import shutil
-import subprocess
 import sys
 import tempfile
-import time
 from pathlib import Path
-from typing import NamedTuple
 
-DATA = Path(os.environ["PARITY_TEST_DATA"]).resolve()
+from benchmarks.measure import Cost, data, measure
+
+DATA = data()
 
 VAL = """
 import sys
 from ultralytics import YOLO
-model, data, imgsz, device, precision = sys.argv[1:]
+model, yaml, imgsz, device, precision = sys.argv[1:]
 options = {"half": True} if precision == "fp16" else {}
-found = YOLO(model, task="detect").val(data=data, imgsz=int(imgsz), device=device, plots=False, verbose=False, **options)
+found = YOLO(model, task="detect").val(data=yaml, imgsz=int(imgsz), device=device, plots=False, **options)
 print(f"mAP50-95 {found.box.map:.4f}")
 """
 EXPORT = "import sys; from ultralytics import YOLO; YOLO(sys.argv[1]).export(format='onnx', imgsz=int(sys.argv[2]))"
 
 
-class Cost(NamedTuple):
-    wall: float
-    cpu: float
-    megabytes: float
-    output: str
-
-
-def measure(folder: Path, *arguments: object) -> Cost:
-    """Run Python in `folder`, with its own caches."""
-    environment = os.environ | {"YOLO_OFFLINE": "1", "YOLO_AUTOINSTALL": "false", "PARITY_CACHE": str(folder / "cache")}
-    started = time.perf_counter()
-    with subprocess.Popen(
-        [sys.executable, *map(str, arguments)],
-        cwd=folder,
-        env=environment,
-        stdout=subprocess.PIPE,
-        stderr=subprocess.STDOUT,
-        text=True,
-    ) as process:
-        output = process.stdout.read()
-        _, status, usage = os.wait4(process.pid, 0)
-    if status:
-        sys.exit(f"{arguments[-8:]} failed:\n{output[-3000:]}")
-    return Cost(time.perf_counter() - started, usage.ru_utime + usage.ru_stime, usage.ru_maxrss / 1024, output)
+def python(folder: Path, *arguments: object) -> Cost:
+    """Run Python in `folder`, with a cache of its own."""
+    return measure(sys.executable, *arguments, cwd=folder, PARITY_CACHE=folder / "cache")
 
 
 def data_set(folder: Path, count: int) -> Path:
@@ -74,7 +51,7 @@ def data_set(folder: Path, count: int) -> Path:
 
 
 def show(name: str, cost: Cost, result: str) -> Cost:
-    print(f"{name:34}{cost.wall:7.1f} s{cost.cpu:7.1f} CPU s{cost.megabytes:7.0f} MB   {result}", flush=True)
+    print(f"{name:34}{cost}   {result}", flush=True)
     return cost
 
 
@@ -95,36 +72,36 @@ def main() -> None:
         elif options.gpu:
             export, target = weights, ["--backend", "torch", "--precision", "fp16", "--engine-only"]
         else:
-            measure(folder, "-c", EXPORT, weights, options.imgsz)
+            python(folder, "-c", EXPORT, weights, options.imgsz)
             export, target = folder / "yolov8n.onnx", ["--onnx", folder / "yolov8n.onnx"]
 
-        def gate(name: str, data: Path, *more: object) -> Cost:
-            common = "--weights", weights, "--images", data, "--imgsz", options.imgsz, "--out", "out"
-            cost = measure(folder, "-m", "parity", "gate", *common, *target, *more)
+        def gate(name: str, yaml: Path, *more: object) -> Cost:
+            common = "--weights", weights, "--images", yaml, "--imgsz", options.imgsz, "--out", "out"
+            cost = python(folder, "-m", "parity", "gate", *common, *target, *more)
             found = json.loads((folder / "out/results.json").read_text())["targets"][0]["accuracy"]
             return show(name, cost, f"mAP50-95 {found['reference_map']:.4f} and {found['map']:.4f}")
 
-        def val(name: str, data: Path, model: Path, precision: str = "fp32") -> Cost:
-            cost = measure(folder, "-c", VAL, model, data, options.imgsz, 0 if options.gpu else "cpu", precision)
-            return show(name, cost, cost.output.splitlines()[-1])
+        def val(name: str, yaml: Path, model: Path, precision: str = "fp32") -> Cost:
+            cost = python(folder, "-c", VAL, model, yaml, options.imgsz, 0 if options.gpu else "cpu", precision)
+            return show(name, cost, cost.output.strip().splitlines()[-1])
 
-        data = data_set(folder, count)
+        yaml = data_set(folder, count)
         if options.memory:
-            few = gate(f"parity gate, {count} images", data)
+            few = gate(f"parity gate, {count} images", yaml)
             many = gate(f"parity gate, {10 * count} images", data_set(folder, 10 * count))
-            print(f"{(many.megabytes - few.megabytes) * 1024 / (9 * count):.0f} KB more for each further image")
+            print(f"{(many.gigabytes - few.gigabytes) * 1e6 / (9 * count):.0f} KB more for each further image")
             return
         if options.gpu:
             # Kernels and the export are built once for a machine, as the export that `val` is given was.
-            gate("parity gate, first use, 32 images", data, "--no-cache", "--limit", 32, "--max-drop", 1)
-            ours = {"caching off": gate("parity gate, caching off", data, "--no-cache")}
+            gate("parity gate, first use, 32 images", yaml, "--no-cache", "--limit", 32, "--max-drop", 1)
+            ours = {"caching off": gate("parity gate, caching off", yaml, "--no-cache")}
         else:
-            ours = {name: gate(f"parity gate, {name}", data) for name in ("cold", "reference cached")}
+            ours = {name: gate(f"parity gate, {name}", yaml) for name in ("cold", "reference cached")}
         precision = "fp16" if export == weights else "fp32"
-        theirs = val("val, checkpoint", data, weights), val("val, export", data, export, precision)
-        wall, cpu = sum(cost.wall for cost in theirs), sum(cost.cpu for cost in theirs)
+        theirs = val("val, checkpoint", yaml, weights), val("val, export", yaml, export, precision)
+        both = sum(cost.seconds for cost in theirs)
         for name, cost in ours.items():
-            print(f"{name}: {wall / cost.wall:.2f}x as fast as both runs of val ({cpu / cost.cpu:.2f}x by CPU time)")
+            print(f"{name}: {both / cost.seconds:.2f}x as fast as both runs of val")
 
 
 if __name__ == "__main__":

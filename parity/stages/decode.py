@@ -10,7 +10,7 @@ from parity.core.case import DecodeSettings
 from parity.core.tensors import Array, Sample, Tensors, Trace, first
 from parity.stages.base import Comparison, Execute, Program, ProgramInput, Stage, eager
 from parity.stages.boxes import SCORE_TOLERANCE, compare_rows
-from parity.stages.heads import Head
+from parity.stages.heads import DecodedHead, Head
 
 
 @dataclass(frozen=True)
@@ -22,7 +22,15 @@ class Decode(Stage):
     head: Head
 
     def reference(self, sample: Sample, trace: Trace) -> Tensors:
-        return self.run(self._eager, sample, trace)
+        return self.run(self._in_numpy if type(self.head) is DecodedHead else self._eager, sample, trace)
+
+    def _in_numpy(self, output: Array) -> list[Array]:
+        """Such a head only needs slicing, and importing PyTorch for that would double a short run's time."""
+        values, end = output[0], 4 + self.head.classes
+        centre, half, scores = values[:2], values[2:4] / 2, values[4:end]
+        with np.errstate(invalid="ignore", over="ignore"):
+            rows = np.concatenate([centre - half, centre + half, values[end:]]).T
+        return [rows, scores.T] if self.settings.multi_label else [rows, scores.max(0), scores.argmax(0)]
 
     @cached_property
     def _eager(self) -> Execute:

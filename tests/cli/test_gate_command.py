@@ -40,12 +40,12 @@ def test_names_stay_text_in_junit_and_markdown():
 def test_pytest_gets_an_item_for_each_target(tmp_path):
     given = options(tmp_path) | {"onnx": None, "backend": "onnxruntime", "precision": "fp32,fp16", "limit": 8}
     given = {key: value for key, value in given.items() if value} | {"max_drop": 0.05, "baseline": "baseline.json"}
-    command = [sys.executable, "-m", "pytest", "parity", *flags(given), "-n2", "-v"]
+    command = [sys.executable, "-m", "pytest", "parity", *flags(given), "-n2", "--junitxml=junit.xml"]
     missing = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
     assert missing.returncode
     assert "no such baseline" in missing.stderr
     done = subprocess.run([*command, "--update-baseline"], cwd=tmp_path, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout
-    assert done.stdout.count("PASSED parity::accuracy[") == 2
+    assert (tmp_path / "junit.xml").read_text().count('name="accuracy[') == 2
     assert all(target["accuracy"]["map"] > 0.8 for target in saved_results(tmp_path)["targets"])
     assert "onnxruntime-fp16" in (tmp_path / "baseline.json").read_text()

@@ -4,6 +4,7 @@ import json
 import shutil
 
 import numpy as np
+import onnx
 import pytest
 from PIL import Image
 
@@ -11,6 +12,7 @@ from parity import api
 from parity.backends.onnxruntime import OnnxRuntime
 from parity.core.errors import InputError
 from parity.demo.scenes import CLASSES
+from parity.io.dumps import write_stage
 from parity.io.out import OutFolder
 from parity.run.gate import check
 from parity.run.gate.scoring import score
@@ -18,6 +20,7 @@ from parity.run.job import Job
 from parity.run.plan import plan_targets
 from parity.run.reference import Reference
 from parity.run.target import Deployment
+from tests.edits import change_weights, convolutions, saved
 from tests.gating import detector, options, scenes
 
 NO_RINGS = [float(name != "ring") for name in CLASSES]
@@ -46,7 +49,7 @@ def test_a_healthy_export_passes_with_each_kind_of_labels(tmp_path):
 
 
 @pytest.mark.parametrize("labelled", [True, False])
-def test_a_dead_class_fails_within_any_limit_and_is_traced_to_its_layer(tmp_path, labelled):
+def test_a_dead_class_fails_within_any_limit(tmp_path, labelled):
     given = options(tmp_path) | {"onnx": detector(tmp_path, "dead.onnx", NO_RINGS), "max_drop": 0.5}
     results, accuracy = gated(**given if labelled else given | {"labels": None})
     assert results.exit_status == 1
@@ -54,9 +57,17 @@ def test_a_dead_class_fails_within_any_limit_and_is_traced_to_its_layer(tmp_path
     assert accuracy.metric == ("mAP50-95" if labelled else "agreement")
     assert accuracy.interval[0] < accuracy.drop < accuracy.interval[1]
     assert 0.05 < accuracy.drop < 0.25
-    assert results.findings[0].layer == "rescore"
+    assert results.findings[0].evidence["dead"] == ["ring"]
     assert "lost" in accuracy.changed[0].summary
     assert accuracy.changed[0].name in {image.name for image in results.targets[0].images if image.photo}
+
+
+def test_a_failing_gate_goes_on_to_name_the_layer(tmp_path):
+    given = options(tmp_path)
+    model = onnx.load(given["weights"])
+    node = convolutions(model)[4]
+    results, _ = gated(**given | {"onnx": saved(change_weights(model, node, np.flip), tmp_path)})
+    assert (results.exit_status, results.findings[0].layer) == (1, node.name)
 
 
 def test_too_few_images_are_no_pass(tmp_path):
@@ -102,6 +113,19 @@ def test_the_waterfall_charges_the_faulty_stage(tmp_path, monkeypatch):
     assert steps.pop("nms") > 0.2
     assert max(map(abs, steps.values())) < 0.01
     assert {finding.stage for finding in results.findings} == {"nms"}
+
+
+def test_your_own_program_is_gated_by_its_dumps_or_its_code(tmp_path):
+    given = options(tmp_path) | {"onnx": None, "limit": 10}
+    reference = Reference(Job.of(**given))
+    for sample in reference.samples:
+        write_stage(tmp_path / "dumps", sample.name, "restore", reference.trace(sample)["restore"])
+    results, accuracy = gated(**given, dumps=tmp_path / "dumps")
+    assert (results.exit_status, accuracy.drop) == (0, 0)
+    assert "val_00010 has none" in gated(**given | {"limit": 11}, dumps=tmp_path / "dumps")[0].reason
+
+    results, accuracy = gated(**given, candidates={"nms": lambda rows: rows})
+    assert (results.exit_status, results.findings[0].stage, accuracy.waterfall[0].stage) == (1, "nms", "nms")
 
 
 def test_a_baseline_from_its_first_writing_to_a_regression(tmp_path):

@@ -11,6 +11,7 @@ from pathlib import Path
 import pytest
 
 from parity import api
+from parity.core.errors import ParityError
 from parity.run.gate.measure import ahead
 from parity.run.reference import Reference
 from tests.gating import detector, options
@@ -38,14 +39,18 @@ def plain(case):
     return api.gate(case, gate={"shard": 32, "cache": False}).targets[0].accuracy
 
 
+def refuse(*_):
+    raise ParityError("the reference ran")
+
+
 def test_the_reference_is_cached_and_a_target_never_is(case, monkeypatch):
     first = api.gate(case, limit=8).targets[0]
-    monkeypatch.setattr(Reference, "forward", lambda *_: 1 / 0)
+    monkeypatch.setattr(Reference, "forward", refuse)
     second = api.gate(case, limit=8).targets[0]
     assert second.accuracy == first.accuracy
     assert not any("resumed" in note for note in second.notes)
     for changed in ({"gate": {"cache": False}}, {"nms": {"iou_threshold": 0.5}}):
-        assert "ZeroDivisionError" in api.gate(case, limit=8, **changed).reason
+        assert "the reference ran" in api.gate(case, limit=8, **changed).reason
 
 
 def test_a_killed_run_resumes_to_the_same_figures(case):

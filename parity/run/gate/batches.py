@@ -41,6 +41,8 @@ def can_batch(measurer: "Measurer", side: Side) -> bool:
         return False
     if not side:
         return reference.weights.graph is None
+    if measurer.engine is None:
+        return False
     (shape,), specs = (array.shape for array in reference.example.values()), measurer.engine.inputs
     fits = len(specs) == 1 and "float" in specs[0].dtype and specs[0].accepts((*specs[0].sizes[:1], *shape[1:]))
     return fits and hasattr(measurer.engine, "run_on_device")
@@ -97,6 +99,7 @@ class Batches:
 
     def _target(self, inputs: torch.Tensor) -> Sequence[torch.Tensor]:
         engine, case = self._measurer.engine, self._reference.case
+        assert engine
         spec, what = engine.inputs[0], case.onnx or case.engine or "the deployment"
         is_module = self._measurer.target.backend == "torch"
         size = self._model_batch(inputs) if is_module else spec.shape[0] or engine.batch_for(self._size)

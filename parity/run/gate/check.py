@@ -21,7 +21,7 @@ from parity.run.gate.data import GateData
 from parity.run.gate.explain import explain
 from parity.run.gate.measure import REFERENCE, Measurer
 from parity.run.gate.shards import collect, model_hash
-from parity.run.plan import TargetPlan
+from parity.run.plan import DUMPS, TargetPlan
 from parity.run.reference import Reference
 from parity.run.target import Outcome
 
@@ -47,22 +47,23 @@ def check_gate(
     regressed = accuracy.baseline is not None and accuracy.baseline.status == "fail"
 
     target.accuracy, target.status = accuracy, "fail" if regressed else _STATUS[accuracy.decision]
-    target.notes = [*trial.measurer.engine.notes, *trial.notes()]
+    target.notes = trial.notes()
     target.stages = [StageResult(name=STAGE, status=target.status, summary=accuracy.summary)]
     target.reason = accuracy.summary if target.status == "error" else ""
     if target.status != "pass" or len(names) <= _ALWAYS_COMPARED:
         target.agreement, accuracy.changed = sum(trial.agreements.values(), Agreement()), trial.changed()
-    if accuracy.decision == "fail" or case.gate.waterfall or len(trial.measurer.side) == 1:
+    wanted = accuracy.decision == "fail" or case.gate.waterfall or len(trial.measurer.side) == 1
+    if wanted and plan.backend != DUMPS:
         accuracy.waterfall = trial.waterfall(accuracy)
 
     findings = []
     if accuracy.decision == "fail":
         # Under a floor alone, the reference is as much at fault as any stage.
-        costliest = max(accuracy.waterfall, key=lambda step: step.drop).stage
-        stage = costliest if trial.dead or _falls(accuracy) else STAGE
+        fell = bool(trial.dead) or _falls(accuracy)
+        stage = max(accuracy.waterfall, key=lambda step: step.drop).stage if fell and accuracy.waterfall else STAGE
         evidence = {"images": [image.name for image in accuracy.changed], "dead": [one.name for one in trial.dead]}
         findings = [Finding(target=plan.name, stage=stage, message=accuracy.summary, evidence=evidence)]
-        if blame and stage != STAGE:
+        if blame and fell:
             findings = explain(reference, plan, out, target, trial.suspects(), findings[0])
     if regressed:
         assert accuracy.baseline
@@ -134,7 +135,7 @@ class _Trial:
         return [Step(stage=stage, value=after, drop=before - after) for stage, (before, after) in steps]
 
     def notes(self) -> list[str]:
-        notes = [f"{name} is the reference's: {why}" for name, why in self.measurer.deployment.unsupported.items()]
+        notes = [*(self.measurer.engine.notes if self.measurer.engine else ()), *self.measurer.target.notes]
         if left_out := len(self.data.samples) - len(self.names):
             notes.append(f"left out {plural(left_out, 'calibration image')}")
         if resumed := self._collected.reused[self.measurer.side]:

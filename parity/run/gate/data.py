@@ -18,7 +18,7 @@ from parity.io.calibration_cache import is_cache
 from parity.io.labels import Labels, plural
 from parity.io.samples import Samples
 from parity.run.inputs import calibration_samples
-from parity.run.plan import TargetPlan
+from parity.run.plan import CANDIDATES, DUMPS, TargetPlan
 from parity.run.reference import Reference
 
 _PACKAGE = Path(__file__).parents[2]
@@ -30,7 +30,9 @@ class GateData:
     def __init__(self, reference: Reference) -> None:
         self.metric = metric_for(reference.pipeline, reference.case)
         self.reference, self.case = reference, reference.case
-        self.evaluated = reference.variant(case=self.metric.evaluation_case())
+        self.as_deployed = bool(self.case.dumps) or "decode" in self.case.candidates
+        """The user's program has its own score threshold, so the reference keeps to the same."""
+        self.evaluated = reference if self.as_deployed else reference.variant(case=self.metric.evaluation_case())
         """The reference with the conventions under which accuracy is measured."""
         self._scores: dict[tuple[str, ...], Scores] = {}
 
@@ -77,7 +79,9 @@ class GateData:
         case, family = self.case, self.reference.family
         if is_cache(case.calibration):
             return self.samples.names
-        if case.onnx or case.engine:  # Which of them its maker used is not known.
+        if (
+            case.onnx or case.engine or plan.backend in (DUMPS, CANDIDATES)
+        ):  # Which of them its maker used is not known.
             seen = family.find_samples(case.calibration) if case.calibration else None
         else:
             seen = calibration_samples(case, family) if plan.precision in QUANTISED else None

@@ -6,7 +6,7 @@ from parity.core.errors import ParityError
 from parity.core.results import Finding, Target
 from parity.io.out import OutFolder
 from parity.run.dumper import dump_trace
-from parity.run.plan import TargetPlan
+from parity.run.plan import CANDIDATES, DUMPS, TargetPlan
 from parity.run.reference import Reference
 from parity.run.target import check_target
 
@@ -17,11 +17,15 @@ def explain(
     """The findings, causes first. Gives `target` its stages, layers and images."""
     narrowed = reference.variant(samples=reference.samples.only(images))
     narrowed.known_failure = failure.message if failure.stage == "engine" else ""
+    if reference.case.gate.engine_only and plan.backend not in (DUMPS, CANDIDATES):
+        plan = replace(plan, stages=("engine",))
     try:
         for sample in narrowed.samples:
             dump_trace(out, "reference", sample.name, narrowed.trace(sample))
         outcome = check_target(
-            narrowed, replace(plan, stages=("engine",)) if reference.case.gate.engine_only else plan, out
+            narrowed,
+            replace(plan, stages=("engine",)) if reference.case.gate.engine_only and target.precision else plan,
+            out,
         )
     except ParityError as error:
         target.notes.append(f"the cause was not looked for: {error}")
@@ -32,6 +36,7 @@ def explain(
     target.notes += [note for note in checked.notes if note not in target.notes]
     target.notes.append(f"stages and layers were checked on {len(images)} images, among them those that changed most")
     causes = [finding for finding in outcome.findings if failure.message not in finding.message]
-    if not causes and failure.stage == "engine":
+    named = [finding for finding in causes if finding.layer or finding.cause != "unknown"]
+    if not named and failure.stage == "engine":
         failure.fix = "Run `parity repair`, or deploy at a higher precision." if target.precision != "fp32" else ""
-    return [*causes, failure]
+    return [*named, failure, *(finding for finding in causes if finding not in named)]

@@ -5,18 +5,21 @@ import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import contextmanager
+from functools import partial
 from typing import TypeAlias, TypeVar
 
 import numpy as np
 
 from parity.accuracy.metric import Kept
+from parity.backends.base import Engine
 from parity.core.devices import cores, gpu_missing
 from parity.core.errors import InputError
-from parity.core.tensors import Sample, Tensors, Trace
+from parity.core.results import Target
+from parity.core.tensors import Sample, StageFunction, Tensors, Trace
 from parity.graph.session import threads_per_session
 from parity.run.gate.data import GateData
-from parity.run.plan import TargetPlan
+from parity.run.gate.own_program import own_stages
+from parity.run.plan import CANDIDATES, DUMPS, TargetPlan
 from parity.run.reference import Reference
 from parity.run.target import Deployment, open_target
 
@@ -44,19 +47,28 @@ class Measurer:
         self.data, self.plan = data, plan
         self._lanes = min(cores(), _MOST_LANES)
         self._lane, self._copying = threading.local(), threading.Lock()
-        self.side: Side = REFERENCE
-        if plan:
-            with self._sharing_cores(plan.backend == "onnxruntime"):
-                backend, self.engine, self.target = open_target(data.reference, plan)
-                stages = ("engine",) if data.case.gate.engine_only else plan.stages
-                self.deployment = Deployment(data.evaluated, backend, self.engine, stages)
-            self.side = tuple(
-                name for name in data.evaluated.pipeline.order if name in ("engine", *self.deployment.own)
-            )
+        self.engine: Engine | None = None
+        self.own: dict[str, StageFunction] = {}
+        if plan and plan.backend in (DUMPS, CANDIDATES):
+            self.target = Target(name=plan.name, status="error", backend=plan.backend, device="your program")
+            self.own = own_stages(data.evaluated, plan)
+        elif plan:
+            with threads_per_session(cores() // self._lanes if plan.backend == "onnxruntime" else 0):
+                self._open(plan)
+        self.side: Side = tuple(name for name in data.evaluated.pipeline.order if name in self.own)
+
+    def _open(self, plan: TargetPlan) -> None:
+        data = self.data
+        backend, self.engine, self.target = open_target(data.reference, plan)
+        stages = ("engine",) if data.case.gate.engine_only else plan.stages
+        deployment = Deployment(data.evaluated, backend, self.engine, stages)
+        deployment.run_engine(data.reference.example)  # A runtime may start only on first use.
+        self.own = {name: partial(deployment.run_stage, name) for name in ("engine", *deployment.own)}
+        self.target.notes += [f"{name} is the reference's: {why}" for name, why in deployment.unsupported.items()]
 
     def runner(self, side: Side) -> Runner:
         """Sides that share a runner share one reading of each image, and their common stages."""
-        in_lanes = self.plan is not None and self.plan.backend == "onnxruntime" and self.engine.device == "cpu"
+        in_lanes = self.engine is not None and self.engine.device == "cpu" and self.target.backend == "onnxruntime"
         if gpu_missing():
             return self._side_by_side if in_lanes or not side else self._in_turn
         if in_lanes and "engine" in side:
@@ -66,8 +78,12 @@ class Measurer:
         return self._in_batches if can_batch(self, side) else self._in_turn
 
     def _side_by_side(self, work: Iterable[Work]) -> Iterator[list[Kept]]:
-        with self._sharing_cores():
+        threads = sys.modules["torch"].get_num_threads() if "torch" in sys.modules else cores()
+        try:
             yield from ahead(lambda one: self._keep(self._read(one[0]), one[1], self._own_copy), work, self._lanes)
+        finally:
+            if "torch" in sys.modules:
+                sys.modules["torch"].set_num_threads(threads)
 
     def _in_turn(self, work: Iterable[Work]) -> Iterator[list[Kept]]:
         """For runtimes that serve one thread. Images are still read ahead."""
@@ -92,7 +108,7 @@ class Measurer:
                 if path not in done:
                     with np.errstate(all="ignore"):  # A broken model's outputs may be infinite.
                         if name in side:
-                            done[path] = self.deployment.run_stage(name, sample, trace)
+                            done[path] = self.own[name](sample, trace)
                         elif name == "engine":
                             done[path] = reference().forward(trace[pipeline.before.name])
                         else:
@@ -108,23 +124,11 @@ class Measurer:
         if not hasattr(self._lane, "reference"):
             with self._copying, threads_per_session(cores() // self._lanes):
                 self._lane.reference = self.data.evaluated.variant(own_model=True)
-                self._share_torch()
+                if self._lane.reference.module is not None:
+                    import torch
+
+                    torch.set_num_threads(cores() // self._lanes)
         return self._lane.reference
-
-    def _share_torch(self) -> None:
-        if torch := sys.modules.get("torch"):
-            torch.set_num_threads(cores() // self._lanes)
-
-    @contextmanager
-    def _sharing_cores(self, wanted: bool = True) -> Iterator[None]:
-        before = sys.modules["torch"].get_num_threads() if "torch" in sys.modules else cores()
-        try:
-            with threads_per_session(cores() // self._lanes if wanted else 0):
-                self._share_torch()
-                yield
-        finally:
-            if torch := sys.modules.get("torch"):
-                torch.set_num_threads(before)
 
 
 def ahead(function: Callable[[T], U], items: Iterable[T], threads: int, depth: int = 0) -> Iterator[U]:

@@ -3,7 +3,7 @@
 import shutil
 from collections.abc import Iterable
 from dataclasses import replace
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
 
 from parity.accuracy.baseline import read_baseline, write_baseline
@@ -15,6 +15,7 @@ from parity.run.gate.check import check_gate
 from parity.run.gate.data import GateData
 from parity.run.gate.shards import run_folder
 from parity.run.job import Job
+from parity.run.plan import TargetPlan, plan_with_own_code
 from parity.run.reference import Reference
 from parity.run.target import Outcome
 
@@ -31,9 +32,11 @@ class GateRun(Run):
         self.updating = update_baseline
         self._baseline = Path(case.baseline).expanduser() if case.baseline else None
 
+    @cached_property
+    def plans(self) -> list[TargetPlan]:
+        return plan_with_own_code(self.job)
+
     def require_usable(self) -> None:
-        if self.job.case.dumps or self.job.case.candidates:
-            raise InputError("the gate runs each target itself; check dumps and candidates with `parity run`")
         if self.updating and not self._baseline:
             raise InputError("--update-baseline needs --baseline FILE")
         if self._baseline and (self._baseline.exists() or not self.updating):
@@ -79,5 +82,8 @@ def _order(reference: Reference) -> list[str]:
 
 def label_notes(reference: Reference) -> list[str]:
     """Reads the labels, so that bad ones are refused before any target is built."""
-    labels = GateData.of(reference).labels
-    return labels.notes if labels else ["no labels: each drop is estimated from agreement with the reference"]
+    data = GateData.of(reference)
+    notes = data.labels.notes if data.labels else ["no labels: drops are estimated from agreement with the reference"]
+    if data.as_deployed and data.metric.evaluation_case() != data.case:
+        return [*notes, f"scored above {data.case.decode.score_threshold:g}, as your program is, which lowers mAP"]
+    return notes

@@ -1,5 +1,6 @@
 """Shards of images: the unit that is saved, cached, resumed and sent to a cluster."""
 
+import uuid
 from collections.abc import Generator, Iterator, Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass
@@ -104,10 +105,14 @@ def _load(path: Path) -> list[Kept] | None:
 def _key(measurer: Measurer, side: Side) -> str:
     if not side:
         return measurer.data.key
+    if measurer.engine is None:  # The user's program may have changed unseen.
+        return uuid.uuid4().hex
     return cache.digest(measurer.data.key, side, measurer.plan, measurer.target.device, model_hash(measurer))
 
 
 def model_hash(measurer: Measurer) -> str:
+    if measurer.engine is None:
+        return ""
     file, graph = measurer.data.case.engine, measurer.engine.graph
     return cache.digest(Path(file).expanduser()) if file else graph.digest if graph else ""
 
