@@ -1,15 +1,14 @@
 """All layers of YOLOv8n at 640, TensorRT against the reference: Parity's time, and Polygraphy's beside it.
 
-    PARITY_TEST_DATA=... python benchmarks/gpu_layers.py [--polygraphy IMAGES] [--only-polygraphy] [--profile]
+    PARITY_TEST_DATA=... python -m benchmarks.gpu_layers [--polygraphy IMAGES] [--only-polygraphy] [--profile]
 
-Each command runs in a new process with an empty cache, so its time includes imports, export and engine builds.
+Each command runs in a new process. With a cold cache its time includes the export and the engine builds.
 """
 
 import argparse
 import cProfile
 import os
 import pstats
-import subprocess
 import sys
 import tempfile
 import time
@@ -17,32 +16,23 @@ from pathlib import Path
 
 import onnx
 
+from benchmarks.measure import PARITY, data, measure
 from parity.backends.tensorrt import BACKEND, library
 from parity.run.job import Job
 from parity.run.layers import compare_layers
 from parity.run.reference import Reference
 
-DATA = Path(os.environ["PARITY_TEST_DATA"])
-WEIGHTS, PHOTOS = DATA / "models" / "yolov8n.pt", DATA / "coco128" / "images" / "train2017"
+WEIGHTS, PHOTOS = data("models", "yolov8n.pt"), data("coco128", "images", "train2017")
 RTX_CONFIG = """from polygraphy.backend.tensorrt_rtx import CreateConfigRTX
 load_config = CreateConfigRTX(use_gpu=True)
 """
 
 
-def timed(command: list[object], **environment: str) -> tuple[float, subprocess.CompletedProcess[str]]:
-    start = time.perf_counter()
-    done = subprocess.run(list(map(str, command)), env=os.environ | environment, capture_output=True, text=True)
-    return time.perf_counter() - start, done
-
-
 def whole_command(scratch: Path) -> None:
     options = ["--weights", WEIGHTS, "--images", PHOTOS, "--limit", 128, "--out", scratch / "out"]
-    command = [sys.executable, "-m", "parity", "layers", "--backend", "tensorrt", "--precision", "fp32", *options]
+    command = [*PARITY, "layers", "--backend", "tensorrt", "--precision", "fp32", *options]
     for state in ("cold", "warm"):
-        seconds, done = timed(command, PARITY_CACHE=str(scratch / "cache"))
-        if done.returncode:
-            sys.exit(done.stdout + done.stderr)
-        print(f"parity layers, 128 images, {state} cache: {seconds:.1f} s")
+        print(f"parity layers, 128 images, {state} cache: {measure(*command, PARITY_CACHE=scratch / 'cache')}")
 
 
 def further_images(profile: bool) -> None:
@@ -87,10 +77,11 @@ def polygraphy(scratch: Path, count: int) -> None:
         (scratch / "config.py").write_text(RTX_CONFIG)
         command += ["--trt-config-script", scratch / "config.py"]
     folders = f"{Path(load_nvidia_dynamic_lib('cudart').abs_path).parent}:{os.environ.get('LD_LIBRARY_PATH', '')}"
-    seconds, done = timed(command, POLYGRAPHY_USE_TENSORRT_RTX=str(int(library.is_rtx())), LD_LIBRARY_PATH=folders)
-    if "Accuracy Summary" not in done.stdout + done.stderr:
-        sys.exit((done.stdout + done.stderr)[-3000:])
-    print(f"polygraphy run, {len(tensors)} tensors, {count} images: {seconds:.1f} s")
+    rtx = int(library.is_rtx())
+    cost = measure(*command, expect=(0, 1), POLYGRAPHY_USE_TENSORRT_RTX=rtx, LD_LIBRARY_PATH=folders)
+    if "Accuracy Summary" not in cost.output:  # Status 1 is also a failed comparison, which is expected.
+        sys.exit(cost.output[-3000:])
+    print(f"polygraphy run, {len(tensors)} tensors, {count} images: {cost}")
 
 
 def main() -> None:
