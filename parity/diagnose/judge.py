@@ -77,4 +77,5 @@ class Judge:
 
 def feeds_for(graph: Graph, tensors: Tensors) -> Tensors:
     """`tensors` under the names of the graph's inputs."""
-    return dict(zip((spec.name for spec in graph.inputs), tensors.values(), strict=True))
+    names = [spec.name for spec in graph.inputs]
+    return tensors if tensors.keys() == set(names) else dict(zip(names, tensors.values(), strict=True))

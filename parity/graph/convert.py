@@ -1,6 +1,6 @@
 """Rewriting a graph in another floating-point type, and making a half-precision graph round on any runtime."""
 
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Literal
 
 import ml_dtypes
@@ -136,7 +136,7 @@ def _narrow_inputs(graph: Graph, node: NodeProto, half: int) -> list[int] | None
     schema = onnx.defs.get_schema(node.op_type, graph.opset)
     wanted = f"tensor({TensorProto.DataType.Name(half).lower()})"
 
-    def allowed(names: list[str], formals: list[onnx.defs.OpSchema.FormalParameter]) -> dict[int, bool]:
+    def allowed(names: list[str], formals: Sequence[onnx.defs.OpSchema.FormalParameter]) -> dict[int, bool]:
         floats = [i for i, name in enumerate(names) if graph.element_type(name) == TensorProto.FLOAT]
         return {i: wanted in formals[min(i, len(formals) - 1)].types for i in floats}
 
