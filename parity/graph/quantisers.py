@@ -90,7 +90,8 @@ def quantiser_of(graph: Graph, codes: str) -> Quantiser | None:
     options = attributes(node)
     scale = _fixed(graph, node.input[1])
     zero = _fixed(graph, node.input[2]) if len(node.input) > 2 and node.input[2] else np.zeros(())
-    if zero is not None and zero.dtype != np.float64:
+    element_type: int
+    if zero is not None and zero.dtype != np.float64:  # float64 is the stand-in above, since no zero point has it.
         element_type = helper.np_dtype_to_tensor_dtype(zero.dtype)
     elif zero is not None and quantise is not None:
         element_type = options.get("output_dtype") or TensorProto.UINT8

@@ -11,9 +11,11 @@ from onnxruntime import quantization as ort
 from torch import nn
 
 from parity.core.case import ExportSettings
+from parity.core.results import Agreement
 from parity.core.tensors import Sample
 from parity.diagnose.blame import Bench, blame, survey
 from parity.diagnose.blame.form import tensorrt_objections, wrong_axes
+from parity.diagnose.blame.search import Search
 from parity.diagnose.blame.survey import sweep
 from parity.diagnose.blame.verdict import screen
 from parity.graph.convert import to_float_type
@@ -120,7 +122,7 @@ def test_gradients_rank_as_the_sweep_does(graph, healthy):
 def test_a_healthy_model_gets_no_finding(graph, precision):
     target = quantise(graph, FEEDS, precision) if precision.endswith("8") else to_float_type(graph, precision)
     assert causes(graph, target) == []
-    assert screen(Bench(*arguments(graph, target))) is None
+    assert screen(Bench(*arguments(graph, target))) == (None, None)
 
 
 @pytest.mark.parametrize(
@@ -140,7 +142,13 @@ def test_a_wrong_scale(graph, healthy, layer, position, factor, expected):
     evidence = finding.evidence
     assert evidence["loss_after"] < evidence["loss_before"] / 2
     assert (evidence["loss_clipping_only"] > evidence["loss_rounding_only"]) == (factor < 1)
-    assert screen(Bench(*arguments(graph, target)))
+    assert screen(Bench(*arguments(graph, target)))[0]
+
+
+def test_a_wrong_scale_that_does_no_harm_gets_a_note(graph, healthy, monkeypatch):
+    monkeypatch.setattr(TensorPipeline, "agreement", lambda *_: Agreement(weight=1))
+    problem, note = screen(Bench(*arguments(graph, rescaled(healthy, "/b/Conv", 1, 1 / 16))))
+    assert problem is None and note.startswith("/b/Conv: the scale of its weights cuts off")
 
 
 def test_a_dead_tensor_does_not_hide_the_fault_before_it(graph, healthy):
@@ -237,3 +245,12 @@ def test_an_operator_with_no_gradient_hides_nothing(graph):
     found = blame(*arguments(graph, rescaled(quantise(graph, FEEDS), "/b/Conv", 0, 16)))
     assert found.findings[0].layer == max(found.impact, key=found.impact.get) == "/MaxPool"
     assert "softsign" in found.notes[0]
+
+
+def test_a_culprit_that_the_shortlist_misses_is_found_by_bisection(graph, healthy, monkeypatch):
+    monkeypatch.setattr(Search, "_shortlist", lambda self: [])
+    assert causes(graph, rescaled(healthy, "/c/Conv", 0, 1 / 16)) == [("/Tanh", "clipping")]
+
+
+def test_a_scale_stretched_by_an_infinite_mask(graph, healthy):
+    assert causes(graph, rescaled(healthy, "/c/Conv", 0, np.inf)) == [("/Tanh", "shared-scale")]

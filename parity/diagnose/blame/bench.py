@@ -104,6 +104,11 @@ class Bench:
             self._scores.update(zip(fresh, scores, strict=True))
         return [self._scores[frozenset(state.items())] for state in states]
 
+    def alone(self, sites: Iterable[Site]) -> list[Score]:
+        """Each site switched on by itself."""
+        states: list[State] = [{site: "both"} for site in sites]
+        return self.evaluate([{}, *states])[1:]
+
     def remember(self, state: State, score: Score) -> None:
         self._scores[frozenset(state.items())] = score
 

@@ -54,7 +54,7 @@ def explain(search: Search, culprit: Culprit) -> Finding:
         joiner = origin(graph, site.tensor, through_movers=True)
         layer = layer if joiner is None else joiner.name
     what = "these layers" if others else "this layer's weights" if site and site.weights else "this layer"
-    evidence = {
+    evidence: dict[str, Any] = {
         "kind": suspect.sites[0].kind,
         "symptom": kind if kind not in ("per-tensor", "tail") else "",
         "layers": list(dict.fromkeys(member.layer for member in suspect.sites)),
@@ -80,7 +80,7 @@ def _leader(search: Search, culprit: Culprit) -> Site | None:
         return next((s for s in sites if s in search.symptoms and search.symptoms[s].kind == "input"), sites[0])
     likely = [site for site in search.ranked if site in sites][:2]
     likely += [site for site in sites if site in search.tried and site not in likely]
-    scores = search.bench.evaluate([{}, *({site: "both"} for site in likely)])[1:]
+    scores = search.bench.alone(likely)
     worst, score = max(zip(likely, scores, strict=True), key=lambda pair: pair[1].distortion)
     stands_out = search.harm(score) >= max(LEADS, 1.3 / math.sqrt(len(sites))) * search.harm(culprit.alone)
     return worst if stands_out else None

@@ -14,7 +14,7 @@ MOST_CULPRITS = 4
 MATERIAL = 0.02
 """A smaller loss is never blamed on anything."""
 USUAL = {"int8": 0.15, "fp8": 0.15, "bf16": 0.05}
-"""A loss that a sound model can show at this precision. Below it, only a scale with a symptom can be a culprit."""
+"""A loss that a sound model can show at this precision. Below it, a culprit must dominate or have a symptom."""
 DOMINANT = 0.6
 """A suspect that does this share of the target's harm alone is a culprit, even if another one masks its undoing."""
 GROSS = 0.15
@@ -51,7 +51,7 @@ def convicts(alone: Score, target: Score, clean: Score, gross: bool) -> bool:
     loss, share = alone.loss - clean.loss, GROSS if gross else DOMINANT
     # A total loss cannot grow, while distortion can.
     major = alone.distortion - clean.distortion >= share * (target.distortion - clean.distortion) or loss >= 0.9
-    return major and loss >= 1.5 * MATERIAL
+    return major and loss >= MATERIAL * (1 if gross else 1.5)
 
 
 class Search:
@@ -89,16 +89,36 @@ class Search:
         for suspect in harmful:
             marks = [self.symptoms.get(site) for site in suspect.sites]
             if convicts(alone[suspect], self.left, self.clean, gross=all(mark and mark.gross for mark in marks)):
-                (after,) = self.bench.evaluate([self.bench.without([*self.undone, *suspect.sites])])
-                return Culprit(suspect, alone[suspect], self.left, after)
+                return self._undo(suspect, alone[suspect])
         lesser = [s for s in harmful if self.harm(alone[s]) >= NOTABLE * left]
+        lesser = [s for s in lesser if self.left.loss > self.usual or s.sites[0] in self.symptoms]
         lesser = sorted(lesser, key=lambda s: -alone[s].distortion)[:2]
         states = [self.bench.without([*self.undone, *suspect.sites]) for suspect in lesser]
         scores = self.bench.evaluate([self.bench.without(self.undone), *states])[1:]
         for suspect, after in sorted(zip(lesser, scores, strict=True), key=lambda pair: pair[1].distortion):
             if self.harm(after) <= (1 - RECOVERS) * left and after.loss <= self.left.loss - MATERIAL / 2:
                 return Culprit(suspect, alone[suspect], self.left, after)
-        return None
+        return self._bisect() if self.left.loss > 2 * self.usual else None
+
+    def _undo(self, suspect: Suspect, alone: Score) -> Culprit:
+        (after,) = self.bench.evaluate([self.bench.without([*self.undone, *suspect.sites])])
+        shared = [site for site, mark in self.symptoms.items() if mark.kind == "shared" and site not in self.undone]
+        if not suspect.group and suspect.sites[0] in shared and self.harm(after) > self.harm(self.left) * DOMINANT:
+            # Values that are joined once are often joined, and quantised, again.
+            suspect = Suspect(tuple(dict.fromkeys([*suspect.sites, *shared])))
+            (after,) = self.bench.evaluate([self.bench.without([*self.undone, *suspect.sites])])
+        return Culprit(suspect, alone, self.left, after)
+
+    def _bisect(self) -> Culprit | None:
+        """Before a large loss is called thin, look for a site that the shortlist missed."""
+        sites, score = [site for site in self.bench.sites if site not in self.undone], self.left
+        while len(sites) > 1:
+            halves = sites[: len(sites) // 2], sites[len(sites) // 2 :]
+            scores = self.bench.evaluate([Suspect(tuple(half)).state for half in halves])
+            sites, score = max(zip(halves, scores, strict=True), key=lambda pair: pair[1].distortion)
+            if not convicts(score, self.left, self.clean, gross=False):
+                return None
+        return self._undo(Suspect(tuple(sites)), score) if sites else None
 
     def _shortlist(self) -> list[Suspect]:
         """Gradients miss errors too large to be linear, so symptoms and the largest errors get places too."""

@@ -10,6 +10,7 @@ import torch
 from onnx import NodeProto
 from torch import Tensor
 
+from parity.core.errors import UnsupportedError
 from parity.graph.model import QUANTISERS, Graph, attributes
 from parity.graph.quantisers import LIMITS, Quantiser, quantisers
 from parity.graph.replay.numbers import HALVES, to_codes
@@ -151,9 +152,11 @@ def mismatched(graph: Graph, quantiser: Quantiser) -> bool:
 
 def _fake_quantiser(graph: Graph, quantiser: Quantiser, dequantise: NodeProto, device: torch.device) -> Hook:
     kind = quantiser.element_type
-    low, high = LIMITS[kind]
-    if quantiser.scale is None or quantiser.zero_point is None:
+    if quantiser.quantise is not None and quantiser.quantise.op_type == "DynamicQuantizeLinear":
         return _dynamic
+    if quantiser.scale is None or quantiser.zero_point is None or quantiser.scale.ndim > 1 or kind not in LIMITS:
+        raise UnsupportedError(f"{quantiser.source} is quantised by block, to FP4, or on a scale that is computed")
+    low, high = LIMITS[kind]
     scale, zero = torch.tensor(quantiser.scale, device=device), torch.tensor(quantiser.zero_point, device=device)
     back, back_zero = scale, zero
     if odd := not _symmetrical(graph, quantiser, dequantise):

@@ -49,6 +49,8 @@ class Reading:
 
     @property
     def relative_error(self) -> float:
+        if not math.isfinite(self.error):
+            return math.inf
         return math.sqrt(self.error / self.signal) if self.signal else 0.0
 
 
@@ -93,7 +95,7 @@ def joined(graph: Graph, tensor: str, inside: bool = False) -> list[str]:
 
 def sweep(bench: Bench) -> list[float]:
     """Each site's distortion when it alone is on: what the gradients estimate, measured one site at a time."""
-    clean, *alone = bench.evaluate([{}, *({site: "both"} for site in bench.sites)])
+    alone, (clean,) = bench.alone(bench.sites), bench.evaluate([{}])
     return [max(score.distortion - clean.distortion, 0) for score in alone]
 
 
@@ -132,7 +134,7 @@ class _Pass:
                 return None
             site, hook = hooks[name]
             plain = value.detach()
-            return self._watch(site, value, _without_nan(hook(plain, "both").sub_(plain)))
+            return self._watch(site, value, _error(hook(plain, "both"), plain))
 
         patches = {site.layer: partial(self._weighted, site) for site in self.bench.sites if site.weights}
         return list(self.bench.bind_outputs(replay.run(feeds, visit, patches)).values())
@@ -145,7 +147,7 @@ class _Pass:
             held = function(*arguments)
         if not isinstance(value, Tensor):
             value, held = value[0], held[0]
-        return self._watch(site, value, _without_nan(held - value.detach()))
+        return self._watch(site, value, _error(held, value.detach()))
 
     def _watch(self, site: Site, value: Tensor, error: Tensor) -> Tensor:
         plain = value.detach()
@@ -197,9 +199,9 @@ def _ranges(x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     return lows.amin(), highs.amax(), torch.maximum(-lows, highs).median()
 
 
-def _without_nan(error: Tensor) -> Tensor:
-    """An attention mask's infinity, less itself, is no error."""
-    return error.nan_to_num_(0, math.inf, -math.inf)
+def _error(held: Tensor, value: Tensor) -> Tensor:
+    """An attention mask's infinity, held as infinity, is no error."""
+    return (held - value).masked_fill_(held == value, 0)
 
 
 def _dot(a: Tensor, b: Tensor) -> Tensor:

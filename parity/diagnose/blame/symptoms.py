@@ -30,13 +30,13 @@ class Symptom:
     text: str
     refit: float | None = None
     """The factor that would make the scale fit."""
+    slight: bool = False
+    """Clipping that a calibrator may have chosen on purpose."""
 
     @property
     def gross(self) -> bool:
-        """No sound calibration gives this scale. Some clip a little on purpose, and any may meet ranges far apart."""
-        if self.kind == "clipped":
-            return (self.refit or math.inf) >= OVERSIZE * HEADROOM
-        return self.kind != "shared"
+        """No sound calibration gives this scale. Any may meet ranges that are far apart."""
+        return not self.slight and self.kind != "shared"
 
 
 def symptoms(bench: Bench, readings: dict[Site, Reading]) -> dict[Site, Symptom]:
@@ -55,7 +55,11 @@ def _rounding(graph: Graph, site: Site, reading: Reading) -> Symptom | None:
 
 def _activation(graph: Graph, site: Site, reading: Reading) -> Symptom | None:
     quantiser = site.quantiser
-    if quantiser is None or quantiser.range is None or quantiser.scale is None or not 0 < reading.peak < math.inf:
+    if quantiser is None or quantiser.scale is None:
+        return None
+    if not quantiser.scale.max() < 1e20:
+        return Symptom("shared", f"its scale is {quantiser.scale.max():.3g}, stretched to hold a mask's fill value")
+    if quantiser.range is None or not 0 < reading.peak < math.inf:
         return None
     if mismatched(graph, quantiser):
         return Symptom("mismatch", "its output is quantised on one scale or zero point and dequantised on another")
@@ -72,7 +76,7 @@ def _activation(graph: Graph, site: Site, reading: Reading) -> Symptom | None:
     # Rounding alone makes an error of a twelfth of a squared step, or about 3% of the value in FP8.
     rounding = reading.signal / 1000 if quantiser.is_float else reading.count * step * step / 12
     if outside > step and reading.error > 2 * rounding:
-        return Symptom("clipped", f"its output's scale {holds}", max(needed, 1) * HEADROOM)
+        return Symptom("clipped", f"its output's scale {holds}", max(needed, 1) * HEADROOM, needed < OVERSIZE)
     if quantiser.is_float:  # Its steps shrink with the value, so a wide range costs nothing.
         return None
     parts = sorted(peak for peak in reading.parts.values() if peak > 0)
@@ -111,7 +115,7 @@ def _weight(graph: Graph, site: Site, reading: Reading) -> Symptom | None:
         return None
     if float((hook(value, "clipping") - value).norm()) > float((hook(value, "rounding") - value).norm()):
         lost = float((hook(value, "clipping") != value).float().mean())
-        return Symptom("clipped", f"the scale of its weights cuts off {lost:.1%} of them")
+        return Symptom("clipped", f"the scale of its weights cuts off {lost:.1%} of them", slight=lost < 0.05)
     if quantiser.is_float or quantiser.scale.ndim > 1 or graph.by_name[site.layer].op_type not in WEIGHTED:
         return None
     peaks = value.abs().movedim(quantiser.axis or 0, 0).flatten(1).amax(1).cpu().numpy()

@@ -6,16 +6,31 @@ worse than a sound quantisation, or if a scale that does not fit its values is s
 
 from parity.diagnose.blame.bench import Bench
 from parity.diagnose.blame.search import MATERIAL, convicts
+from parity.diagnose.blame.sites import Site
 from parity.diagnose.blame.survey import survey
-from parity.diagnose.blame.symptoms import symptoms
+from parity.diagnose.blame.symptoms import Symptom, symptoms
 from parity.diagnose.chance import far_worse
 
 HALF = 0.5
 
 
-def screen(bench: Bench) -> str | None:
-    """What is provably wrong with the scales, if anything. Takes no gradients, and intervenes only on a symptom."""
+def screen(bench: Bench) -> tuple[str | None, str | None]:
+    """What is provably wrong with the scales, or else a note on any that are wrong but harmless here.
+
+    It takes no gradients, and intervenes only on a symptom.
+    """
     found = symptoms(bench, survey(bench, gradients=False))
+    if problem := _problem(bench, found):
+        return problem, None
+    # A range is too wide for any image that happens to leave its layer idle.
+    odd = [site for site, mark in found.items() if mark.gross and (site.weights or mark.kind != "oversize")]
+    if not odd:
+        return None, None
+    more = f" (and {len(odd) - 1} more)" if len(odd) > 1 else ""
+    return None, f"{odd[0].layer}{more}: {found[odd[0]].text}; that does little harm on these images, but may on others"
+
+
+def _problem(bench: Bench, found: dict[Site, Symptom]) -> str | None:
     (clean,) = bench.evaluate([{}])
     unexplained = clean.loss >= 2 * MATERIAL and not bench.unpaired
     if not found and not unexplained:

@@ -3,6 +3,7 @@
 import math
 from collections import defaultdict
 from collections.abc import Iterator
+from functools import cached_property
 
 import torch
 from onnx import NodeProto
@@ -95,46 +96,37 @@ class _Pairing:
 
     def __init__(self, reference: Graph) -> None:
         self.reference = reference
-        self._constants: dict[str, Tensor] | None = None
-        self.by_shape: dict[tuple[int, ...], list[tuple[NodeProto, Tensor]]] = defaultdict(list)
 
-    @property
-    def constants(self) -> dict[str, Tensor]:
-        if self._constants is None:
-            replay = Replay(self.reference)
-            self._constants = replay.constants
-            for node in (self.reference.by_name[name] for name, step in replay.steps.items() if step.active):
-                for value in self._of(node):
-                    self.by_shape[tuple(value.shape)].append((node, value))
-        return self._constants
+    @cached_property
+    def _replay(self) -> Replay:
+        return Replay(self.reference)
 
-    def _of(self, node: NodeProto) -> Iterator[Tensor]:
-        for name in node.input:
-            value = self.constants.get(name)
+    @cached_property
+    def _by_shape(self) -> dict[torch.Size, list[tuple[NodeProto, Tensor]]]:
+        index = defaultdict(list)
+        for node in (self.reference.by_name[name] for name, step in self._replay.steps.items() if step.active):
+            for _, value in self._constants(node):
+                index[value.shape].append((node, value))
+        return index
+
+    def _constants(self, node: NodeProto) -> Iterator[tuple[int, Tensor]]:
+        for position, name in enumerate(node.input):
+            value = self._replay.constants.get(name)
             if isinstance(value, Tensor) and value.is_floating_point():
-                yield value
+                yield position, value
                 if value.ndim == 2:  # Gemm and MatMul store the same layer turned.
-                    yield value.T
+                    yield position, value.T
 
     def find(
         self, node: NodeProto, position: int, held: Tensor, quantiser: Quantiser | None, twin: NodeProto | None
     ) -> tuple[NodeProto | None, Tensor | None]:
         """The reference's node and value for `held`. `twin` is the node that a larger constant was found in."""
-        named = (
-            twin
-            or self.reference.by_name.get(node.name)
-            or self.reference.by_name.get(node.name.removesuffix("_quant"))
-        )
-        sample = _sample(held)
-        for value in self._of(named) if named is not None else ():
-            if value.shape == held.shape and _signs_agree(sample, _sample(value)):
-                same_place = (
-                    named is not None and self.constants.get([*named.input, *[""] * position][position]) is value
-                )
-                if same_place or value.ndim > 1:
-                    return named, value
-        self.constants  # noqa: B018 (fills the index)
-        options = [(other, value, _sample(value)) for other, value in self.by_shape[tuple(held.shape)]]
+        nodes, sample = self.reference.by_name, _sample(held)
+        named = twin or nodes.get(node.name) or nodes.get(node.name.removesuffix("_quant"))
+        for place, value in self._constants(named) if named is not None else ():
+            if place == position and value.shape == held.shape and _signs_agree(sample, _sample(value)):
+                return named, value
+        options = [(other, value, _sample(value)) for other, value in self._by_shape[held.shape]]
         options = [option for option in options if _signs_agree(sample, option[2])]
         if not options:
             return twin, None

@@ -10,7 +10,7 @@ from torch.nn import functional as F
 from parity.core.tensors import Array
 from parity.graph.replay.operators import Function, Node, operator, require
 
-_NEAREST = {
+_NEAREST: dict[str, Function] = {
     "floor": np.floor,
     "ceil": np.ceil,
     "round_prefer_floor": lambda at: np.ceil(at - 0.5),

@@ -9,6 +9,7 @@ from onnx import NodeProto, numpy_helper
 from torch import Tensor
 
 from parity.core.case import Precision
+from parity.core.errors import ParityError, one_line
 from parity.graph.model import QUANTISERS, WEIGHTED, Graph, reads
 from parity.graph.replay import arithmetic, layers, movement, quantisation, resize  # noqa: F401 (they register)
 from parity.graph.replay.fallback import Fallback
@@ -44,6 +45,8 @@ class Step:
         except NotImplementedError:  # Also how torch refuses a type.
             self.native = False
             results = self.fallback(*arguments)
+        except (RuntimeError, IndexError) as error:
+            raise ParityError(f"cannot replay node {self.name}: {one_line(error)}") from error
         return (results,) if isinstance(results, Tensor) else results
 
 
