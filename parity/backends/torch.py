@@ -11,7 +11,7 @@ from parity.core.case import Precision
 from parity.core.devices import best_device, gpu_missing
 from parity.core.errors import UnsupportedError
 from parity.core.tensors import DeviceArray, Tensors, to_numpy
-from parity.graph.modules import watching
+from parity.graph.modules import is_program, watching
 from parity.stages.base import Execute, Stage, eager
 
 if TYPE_CHECKING:
@@ -39,6 +39,8 @@ class Torch(ProgramBackend):
     def engine(self, source: Source, precision: Precision) -> Engine:
         if source.module is None:
             raise UnsupportedError("the reference is an ONNX file, not a PyTorch model")
+        if precision != "fp32" and is_program(source.module):
+            raise UnsupportedError("an exported program runs only at the precision that it was saved in")
         if precision == "tf32" and gpu_missing():
             raise UnsupportedError(f"TF32 needs a GPU: {gpu_missing()}")
         return _TorchEngine(source, Forward(source.module, precision), precision)
@@ -50,7 +52,8 @@ class Forward:
     def __init__(self, module: "torch.nn.Module", precision: Precision = "fp32") -> None:
         import torch
 
-        self.device, self._dtype, self._tf32 = best_device(), getattr(torch, _DTYPES[precision]), precision == "tf32"
+        self.device = "cpu" if is_program(module) else best_device()
+        self._dtype, self._tf32 = getattr(torch, _DTYPES[precision]), precision == "tf32"
         untouched = self.device == "cpu" and self._dtype == torch.float32
         self.module = module if untouched else copy.deepcopy(module).to(self.device, self._dtype)
 

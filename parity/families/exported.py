@@ -82,8 +82,8 @@ def _repacked(path: Path, trust: bool) -> io.BytesIO:
     packed = io.BytesIO()
     with zipfile.ZipFile(path) as source, zipfile.ZipFile(packed, "w") as archive:
         members = {name.partition("/")[2]: name for name in source.namelist()}
-        program = json.loads(source.read(members[_GRAPH]))
-        rewritten = {name: json.loads(source.read(members[name])) for name in _INDEXES}
+        program = json.loads(source.read(members[_GRAPH]), object_hook=_on_the_cpu)
+        rewritten = {name: json.loads(source.read(members[name]), object_hook=_on_the_cpu) for name in _INDEXES}
         _drop_calling_convention(program)
         if not trust:
             _require_plain(program)
@@ -101,6 +101,11 @@ def _repacked(path: Path, trust: bool) -> io.BytesIO:
     return packed
 
 
+def _on_the_cpu(entry: dict[str, Any]) -> dict[str, Any]:
+    """A program names the device that it was traced on, in its tensors and its operators."""
+    return {"type": "cpu", "index": None} if entry.get("type") == "cuda" and "index" in entry else entry
+
+
 def _drop_calling_convention(program: dict[str, Any]) -> None:
     """Guards are source code, and the containers of inputs and outputs name classes to import."""
     program["guards_code"] = []
@@ -111,7 +116,7 @@ def _flatten_calls(module: dict[str, Any]) -> None:
     """Declare a plain tuple of inputs and one of outputs."""
     inputs = [spec for spec in module["signature"]["input_specs"] if spec.keys() & {"user_input", "constant_input"}]
     outputs = [spec for spec in module["signature"]["output_specs"] if "user_output" in spec]
-    trees = {"in_spec": ((0,) * len(inputs), {}), "out_spec": (0,) * len(outputs)}
+    trees: dict[str, Any] = {"in_spec": ((0,) * len(inputs), {}), "out_spec": (0,) * len(outputs)}
     specs = {key: pytree.treespec_dumps(pytree.tree_structure(tree)) for key, tree in trees.items()}
     module["module_call_graph"] = [{"fqn": "", "signature": {"inputs": [], "outputs": [], **specs}}]
 

@@ -17,6 +17,7 @@ from parity.core.case import ExportSettings
 from parity.core.errors import InputError, ParityError, one_line
 from parity.core.tensors import ShapeRange, Tensors
 from parity.graph.model import QUANTISERS, Graph, drop_unused, reads
+from parity.graph.modules import is_program
 from parity.graph.session import Session
 
 _SHAPED_BY_DATA = frozenset({"NonZero", "NonMaxSuppression", "Unique", "Compress", "If", "Loop"})
@@ -38,7 +39,7 @@ def export(
     options: dict[str, Any] = {"input_names": list(feeds), "output_names": list(outputs)}
     options["opset_version"] = settings.opset
     # A module restored from a .pt2 file is a graph already, which only the dynamo exporter reads.
-    dynamo = settings.exporter == "dynamo" or any(isinstance(part, torch.fx.GraphModule) for part in module.modules())
+    dynamo = settings.exporter == "dynamo" or is_program(module)
     logging.getLogger("torch.onnx").setLevel(logging.ERROR)
     try:
         with warnings.catch_warnings(action="ignore"), contextlib.redirect_stdout(io.StringIO()), torch.no_grad():

@@ -29,6 +29,13 @@ class ModulePairs(Struct):
     """Leaf calls whose output is no tensor of the graph, in order."""
 
 
+def is_program(module: "torch.nn.Module") -> bool:
+    """Whether it holds a graph, as one from a .pt2 file does. Its types and device are then written into its code."""
+    import torch
+
+    return any(isinstance(part, torch.fx.GraphModule) for part in module.modules())
+
+
 @contextmanager
 def watching(module: "torch.nn.Module", see: Callable[[int, str, bool, Any], None]) -> Iterator[None]:
     """Call `see(index, path, is_leaf, output)` as each call ends. A shared module is named after its caller."""

@@ -51,7 +51,7 @@ def write_case(weights: str, file: Path | None = None, model: str | None = None,
     with tempfile.TemporaryDirectory() as scratch:
         blank = Path(scratch, "grey.png")
         cv2.imwrite(str(blank), np.full((64, 64, 3), 114, np.uint8))
-        given = options | {"weights": weights, "images": options.get("images") or blank, "limit": 1}
+        given: dict[str, Any] = options | {"weights": weights, "images": options.get("images") or blank, "limit": 1}
         reference, rivals = _recognise(Job.of(model, **given), model is None)
     text = _case_text(reference, rivals, file, bool(options.get("images")))
     file.parent.mkdir(parents=True, exist_ok=True)
@@ -65,7 +65,8 @@ def write_case(weights: str, file: Path | None = None, model: str | None = None,
 
 def _recognise(job: Job, search: bool) -> tuple[Reference, list[str]]:
     """The reference in the first family that fits its outputs, and the other families that would."""
-    refusals, found = [], []
+    refusals: list[InputError] = []
+    found: list[Reference] = []
     for name in dict.fromkeys([job.model, *(FAMILIES.names() if search else ())]):
         if found and not FAMILIES.load(name)().fits(found[0].case, found[0].output_specs):
             continue

@@ -37,7 +37,7 @@ class Job:
     @classmethod
     def of(cls, model: str | Path | None = None, command: str = "", **options: Any) -> "Job":
         """Options that are `None` are not given."""
-        given = {key: str(value) if isinstance(value, Path) else value for key, value in options.items()}
+        given: Settings = {key: str(value) if isinstance(value, Path) else value for key, value in options.items()}
         given = {key: value for key, value in given.items() if value is not None}
         module = None if isinstance(given.get("weights", ""), str) else given["weights"]
         if module is not None:

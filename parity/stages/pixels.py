@@ -72,7 +72,7 @@ class PixelClasses(Stage):
             scores = np.column_stack([np.full(len(scores), self.threshold), scores])
         best = scores.max(1, initial=-np.inf)
         tied = best - _pick(scores, got[changed], -np.inf) <= 2 * HALF_STEP * np.abs(best)
-        wrong = np.count_nonzero(~tied)
+        wrong = int(np.count_nonzero(~tied))
         summary = f"{wrong:,} of {wanted.size:,} pixels have another class"
         pairs = {"classes": (wanted.astype(np.float32), got.astype(np.float32))}
         return Comparison(summary if wrong else None, summary, wrong, pairs)

@@ -10,6 +10,7 @@ from torch import nn
 
 from parity import api
 from parity.core.errors import InputError
+from parity.core.tensors import first
 from parity.graph.convert import to_float_type
 from parity.graph.model import Graph
 from parity.run.job import Job
@@ -132,8 +133,10 @@ def test_a_saved_program_is_the_model_that_it_came_from(program, options):
         *(Reference(Job.of(**side)).example_outputs.values() for side in (options, saved)), strict=True
     ):
         np.testing.assert_allclose(got, wanted, atol=1e-6)
-    results = api.run(backend="onnxruntime", precision="fp32", **saved)
-    assert results.verdict == "pass" and len(results.targets[0].layers) > 30, (results.reason, results.findings)
+    results = api.run(precision="fp32,fp16", **saved)
+    assert results.verdict == "pass", (results.reason, results.findings)
+    targets = {target.name: target for target in results.targets}
+    assert targets["torch-fp16"].status == "skip" and len(targets["onnxruntime-fp16"].layers) > 30
 
 
 def edited(program, folder, member, change):
@@ -157,6 +160,14 @@ def test_a_program_that_could_run_code_is_refused(member, old, new, program, opt
     options["weights"] = edited(program, tmp_path, member, lambda content: content.replace(old, new))
     with pytest.raises(InputError, match=r"edited\.pt2 could run code.*--trust"):
         api.run(**options)
+
+
+def test_a_program_saved_on_a_gpu_loads_without_one(program, options, tmp_path):
+    moved = edited(
+        program, tmp_path, ".json", lambda text: text.replace(b'"cpu", "index": null', b'"cuda", "index": 0')
+    )
+    assert b'"cuda"' in moved.read_bytes()
+    assert first(Reference(Job.of(**options | {"weights": moved})).example_outputs).shape == (1, 9, 32)
 
 
 class Prints:
