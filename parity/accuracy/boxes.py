@@ -28,18 +28,26 @@ class BoxMetric(Metric):
 
     figures: ClassVar[tuple[str, ...]] = ("mAP50-95", "mAP50")
     demo_labels = "annotations.json"
-    glimpsed = 0.01
     with_masks = False
 
     def __init__(self, pipeline: DetectionPipeline, case: Case) -> None:
         super().__init__(pipeline, case)
         self.classes = pipeline.head.classes
-        self.noticed = max(case.decode.score_threshold, 0.1)
+        # A detection that is gone may only have slipped under the threshold, which must not look like a dead class.
+        cut = self.evaluation_case().decode.score_threshold
+        self.glimpsed = max(0.01, min(10 * cut, cut + 0.3))
+        self.noticed = max(case.decode.score_threshold, 0.1, self.glimpsed)
 
     def evaluation_case(self) -> Case:
+        if self.case.dumps or "decode" in self.case.candidates:  # The user's program has its own threshold.
+            return self.case
         gate = self.case.gate
         decode = replace(self.case.decode, score_threshold=gate.score_threshold, multi_label=gate.multi_label)
         return replace(self.case, decode=decode)
+
+    def notes(self) -> list[str]:
+        cut = self.evaluation_case().decode.score_threshold
+        return [f"only detections above {cut:g} are scored, which lowers mAP"] if cut > 0.01 else []
 
     def read_labels(self, source: Path, images: Mapping[str, Path]) -> Labels[Objects]:
         read = read_yolo if source.is_dir() or source.suffix.lower() in (".yaml", ".yml") else read_coco

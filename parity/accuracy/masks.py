@@ -48,7 +48,7 @@ class MaskMetric(BoxMetric):
         truth, found = self.tables(results, labels)
         sizes = [kept.size for kept in results.values()]
         scores = evaluate(truth, found, sizes, self.names, weights)
-        wanted, got, near, areas = [], [], [], []
+        wanted, got, near, areas = [], [], [], list[float]()
         for name, kept in results.items():
             objects, theirs = fitted(labels, name, kept.size), _masks(kept)
             ours = [_outlined(*entry, kept.size) for entry in zip(objects.outlines, objects.rows, strict=True)]
@@ -110,4 +110,4 @@ def _in_source(mask: Array, placement: Placement) -> bytes:
         matrix = np.array([[gain[1], 0, column], [0, gain[0], row]])
         window, flags = mask[y : y + height, x : x + width] * np.uint8(255), cv2.INTER_LINEAR | cv2.WARP_INVERSE_MAP
         whole[top:bottom, left:right] = cv2.warpAffine(window, matrix, (right - left, bottom - top), flags=flags) > 127
-    return rle.encode(whole)["counts"]  # type: ignore[return-value]
+    return rle.encode(whole)["counts"]

@@ -93,6 +93,10 @@ class Metric(ABC):
         """The conventions under which accuracy is measured."""
         return self.case
 
+    def notes(self) -> list[str]:
+        """What a reader must know of how the figures were measured."""
+        return []
+
     @abstractmethod
     def read_labels(self, source: Path, images: Mapping[str, Path]) -> Labels[Any]: ...
 

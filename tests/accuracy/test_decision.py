@@ -69,6 +69,13 @@ def test_a_class_is_dead_if_it_is_lost_or_swapped_but_not_if_it_wavers():
     assert dead([(0.9, 0), (0.8, 1), (0.001, 0)], classes={"yak": Score(0.4)}) == ["yak"]
 
 
+def test_slipping_under_your_programs_threshold_is_no_death():
+    case = Case(family="any", dumps="dumps")
+    metric = BoxMetric(DetectionPipeline(case, (64, 64), DecodedHead(((1, 7, 100),))), case)
+    right = {"a": Kept.of((9, 9), np.array([[0, 0, 5, 5, 0.3, 0], [0, 0, 5, 5, 0.9, 1]]))}
+    assert [one.name for one in dead_classes(metric, right, {"a": Kept((9, 9), b"")}, Scores({}))] == ["class 1"]
+
+
 def test_the_interval_covers_the_truth_as_often_as_it_says():
     random, weights = np.random.default_rng(1), draw_weights(30)
     samples = random.normal(size=(1000, 30))

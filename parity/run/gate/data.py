@@ -30,9 +30,7 @@ class GateData:
     def __init__(self, reference: Reference) -> None:
         self.metric = metric_for(reference.pipeline, reference.case)
         self.reference, self.case = reference, reference.case
-        self.as_deployed = bool(self.case.dumps) or "decode" in self.case.candidates
-        """The user's program has its own score threshold, so the reference keeps to the same."""
-        self.evaluated = reference if self.as_deployed else reference.variant(case=self.metric.evaluation_case())
+        self.evaluated = reference.variant(case=self.metric.evaluation_case())
         """The reference with the conventions under which accuracy is measured."""
         self._scores: dict[tuple[str, ...], Scores] = {}
 
@@ -79,9 +77,8 @@ class GateData:
         case, family = self.case, self.reference.family
         if is_cache(case.calibration):
             return self.samples.names
-        if (
-            case.onnx or case.engine or plan.backend in (DUMPS, CANDIDATES)
-        ):  # Which of them its maker used is not known.
+        if case.onnx or case.engine or plan.backend in (DUMPS, CANDIDATES):
+            # Which of them its maker used is not known.
             seen = family.find_samples(case.calibration) if case.calibration else None
         else:
             seen = calibration_samples(case, family) if plan.precision in QUANTISED else None

@@ -22,11 +22,7 @@ def explain(
     try:
         for sample in narrowed.samples:
             dump_trace(out, "reference", sample.name, narrowed.trace(sample))
-        outcome = check_target(
-            narrowed,
-            replace(plan, stages=("engine",)) if reference.case.gate.engine_only and target.precision else plan,
-            out,
-        )
+        outcome = check_target(narrowed, plan, out)
     except ParityError as error:
         target.notes.append(f"the cause was not looked for: {error}")
         return [failure]

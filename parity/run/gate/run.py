@@ -34,7 +34,8 @@ class GateRun(Run):
 
     @cached_property
     def plans(self) -> list[TargetPlan]:
-        return plan_with_own_code(self.job)
+        """Made in the worker: looking for a GPU imports PyTorch, which this process can then do without."""
+        return self.worker.run(_plans)
 
     def require_usable(self) -> None:
         if self.updating and not self._baseline:
@@ -76,6 +77,10 @@ class GateRun(Run):
         return results
 
 
+def _plans(reference: Reference) -> list[TargetPlan]:
+    return plan_with_own_code(reference.job)
+
+
 def _order(reference: Reference) -> list[str]:
     return reference.pipeline.order
 
@@ -83,7 +88,6 @@ def _order(reference: Reference) -> list[str]:
 def label_notes(reference: Reference) -> list[str]:
     """Reads the labels, so that bad ones are refused before any target is built."""
     data = GateData.of(reference)
-    notes = data.labels.notes if data.labels else ["no labels: drops are estimated from agreement with the reference"]
-    if data.as_deployed and data.metric.evaluation_case() != data.case:
-        return [*notes, f"scored above {data.case.decode.score_threshold:g}, as your program is, which lowers mAP"]
-    return notes
+    if data.labels is None:
+        return ["no labels: each drop is estimated from agreement with the reference"]
+    return [*data.labels.notes, *data.metric.notes()]
