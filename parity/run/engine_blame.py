@@ -56,8 +56,9 @@ class EngineBlame:
         )
         key = self.graph.digest, self.reference.samples_key, chosen, code
         try:
-            shape = tuple[str | None, str | None]
-            problem, note = self.reference.remember("screen", shape, lambda: screen(self._bench(chosen)), *key)
+            problem, note = self.reference.remember(
+                "screen", tuple[str | None, str | None], lambda: screen(self._bench(chosen)), *key
+            )
             self.target.notes += [note] if note else []
             healthy = yardstick(self.reference, self.graph.precision).agreement.loss
             if not problem and self.check.agreement.loss > healthy + 2 * MATERIAL and not self._reproduced(chosen):
