@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
-import cv2
 import numpy as np
 
 from parity.compare.detections import Matches, describe, match
@@ -31,20 +30,6 @@ class InstancePipeline(DetectionPipeline):
 
     def parts(self, outputs: dict[str, DeviceArray]) -> dict[str, DeviceArray]:
         return super().parts(outputs) | {"prototypes": list(outputs.values())[1]}
-
-    def source_mask(self, sample: Sample, logits: Array, box: Array) -> Array:
-        """One mask in the source image's pixels, from `Masks.logits` and its row of `restore`."""
-        placement = self.before.placement(sample.size)
-        (top, left), (height, width) = placement.offset, placement.resized
-        padding = [
-            (max(-start, 0), max(start + n - side, 0))
-            for start, n, side in zip(placement.offset, placement.resized, logits.shape, strict=True)
-        ]
-        shown = np.pad(logits[max(top, 0) : top + height, max(left, 0) : left + width], padding)
-        x1, y1, x2, y2 = np.ceil(box[:4]).astype(int)
-        mask = np.zeros(sample.size, np.uint8)
-        mask[y1:y2, x1:x2] = cv2.resize(shown, sample.size[::-1])[y1:y2, x1:x2] > 0
-        return mask
 
     def agreement(self, reference: Trace, target: Trace) -> Agreement:
         """The boxes' loss and the masks' together, so that either alone can fail a target."""

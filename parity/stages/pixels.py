@@ -85,7 +85,7 @@ def _pick(table: Array, classes: Array, otherwise: float) -> Array:
 
 
 class PixelPipeline(Pipeline):
-    unit = "pixels"
+    unit = "foreground pixels"
     before: Preprocess
 
     def __init__(self, case: Case, size: tuple[int, int], shape: tuple[int, ...], axis: int) -> None:
