@@ -35,7 +35,7 @@ class TensorRTBackend(ProgramBackend):
         return f"{library.product()} on {build.gpu()}"
 
     def default_precisions(self) -> tuple[Precision, ...]:
-        return ("fp32", "fp16", "int8")
+        return ("fp32", "fp16")
 
     def engine(self, source: Source, precision: Precision) -> Engine:
         from parity.backends.tensorrt.engine import BuiltEngine, FileEngine
