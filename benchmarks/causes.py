@@ -67,7 +67,8 @@ def main():
                 )
                 if trial.found != trial.planted:
                     print(
-                        f"{part}: {faults} {switches} gave {sorted(trial.found) or trial.results.verdict}", flush=True
+                        f"{part}: {faults} {switches} gave {sorted(trial.found) or trial.results.reason or 'a pass'}",
+                        flush=True,
                     )
         alarms = []
         for name, switches in HARMLESS.items() if "harmless" in options.parts else ():

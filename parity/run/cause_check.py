@@ -12,11 +12,12 @@ from parity.core.tensors import Sample, Tensors, Trace, first
 from parity.diagnose.causes import rows
 from parity.diagnose.causes.base import Cause, Seen, distinct, dtype_cause, stale_cause
 from parity.diagnose.causes.masks import explain_masks
-from parity.diagnose.causes.pool import EXACT, Slack
+from parity.diagnose.causes.pool import COARSE, EXACT, Slack
 from parity.diagnose.causes.preprocess import blind_spots, fit_recipe, rough_placement
 from parity.diagnose.causes.recipe import Colour, Recipe
 from parity.diagnose.causes.scores import explain_scores
 from parity.run.evidence_pictures import Worst
+from parity.run.limits import MOST_LOSS
 from parity.run.network import Network
 from parity.run.stage_check import StageCheck
 from parity.stages.base import Comparison, Pipeline, Stage
@@ -117,6 +118,9 @@ class CauseCheck(StageCheck):
             seen = [*wrong, *filter(None, self._doubtful.values()), *self._right.items]
             causes = rows.explain_rows(seen, self.span, self.slack)
             if self.slack and wrong and (not causes or any(cause.name == "unknown" for cause in causes)):
+                # Noise may put the odd image beyond tracing, which should not hide what the others show.
+                traceable = [one for one in seen if rows.is_traceable(one, self.span, self.slack.at_worst)]
+                seen = traceable if len(traceable) >= 0.75 * len(seen) else seen
                 return rows.explain_rows(seen, self.span, self.slack.at_worst) or causes
             return causes
         if isinstance(self.stage, Masks):
@@ -129,7 +133,10 @@ class CauseCheck(StageCheck):
             return []
         causes = self.causes() or [unknown_cause(self.span, self.result().summary)]
         named = len(self.failed) > 1 and any(cause.name != "unknown" for cause in causes)
-        if len(self.failed) == len(self._doubtful) <= 1 + self._images // 8 and not named:
+        excusable = len(self.failed) == len(self._doubtful) <= 1 + self._images // 8
+        # What is left of a quantised engine's differences is judged by the results alone, as for any other.
+        excusable |= self.slack is COARSE and self.agreement.loss <= MOST_LOSS / 2
+        if excusable and not named:
             self.failed = []
             return []
         return to_findings(target, causes, self.pipeline, self.agreement, self.failed, self.span)
@@ -159,6 +166,9 @@ class InputCheck(CauseCheck):
             hidden = blind_spots(self.stage, sample)
             self._hidden = hidden if self._hidden is None else self._hidden & hidden
         if not comparison.problem:
+            return comparison
+        if self._last and not self.stage.compare(self._last[0], actual, sample, given).problem:
+            self._causes = distinct([*self._causes, stale_cause(self.stage.name)])
             return comparison
         if len(self._unexplained) < _GIVE_UP + len(self.failed) // 4 * bool(self._known):
             self.recipe = fit_recipe(self.stage, sample, first(actual), self._known)
@@ -197,12 +207,9 @@ class InputCheck(CauseCheck):
         return self.network.pipeline(self.placement, feeds).finish(seen.sample, trace)
 
     def _keep(self, seen: Seen, comparison: Comparison) -> None:
-        if seen.sample.name in self._unexplained[-1:]:
-            super()._keep(replace(seen, given={}), comparison)
+        """The fit is done already."""
 
     def causes(self) -> list[Cause] | None:
-        if self._lagging and len(self._lagging) >= len(self.failed) - 1:
-            return [stale_cause(self.stage.name)]
         # A picture with little in it may defeat the fit; a second fault would show on more of them.
         if not self._causes or len(self._unexplained) <= len(self.failed) / 3:
             return self._causes

@@ -17,8 +17,9 @@ from parity.io.dumps import DumpFolder
 from parity.io.samples import Samples
 from parity.run.cause_check import CauseCheck, InputCheck, has_rows, to_findings, unknown_cause
 from parity.run.inputs import all_samples
+from parity.run.limits import FLOOR
 from parity.run.network import Network
-from parity.run.outputs_check import OutputsCheck, as_floats
+from parity.run.outputs_check import OutputsCheck, as_floats, error_of
 from parity.run.own_target import Check, Record, declared_precision
 from parity.run.own_tensors import expected_specs, shaped
 from parity.run.plan import TargetPlan
@@ -69,6 +70,17 @@ def _paired(reference: Reference, folder: DumpFolder) -> tuple[Samples, list[str
     if not whole:
         raise InputError("; ".join(problems))
     return samples.only(whole), problems
+
+
+def _skips_its_input(check: Check, seen: Seen, right: Trace) -> bool:
+    """Whether the dump is right for the reference's input, and not for the dumped one. Such a stage is not at fault."""
+    if isinstance(check, OutputsCheck):
+        own = error_of(seen.pipeline, seen.given["engine"], seen.actual)
+        return own > FLOOR["fp32"] > error_of(seen.pipeline, right["engine"], seen.actual)
+    wanted, given, got = (
+        first(tensors) for tensors in (right[check.span[-1]], seen.given[check.span[-1]], seen.actual)
+    )
+    return bool(got.size) and np.array_equal(wanted, got) and not np.array_equal(given, got) and not check.accepts(seen)
 
 
 class _Inquiry:
@@ -137,10 +149,10 @@ class _Inquiry:
             if self.guess:
                 self._guessed_cost += pipeline.agreement(right, pipeline.finish(sample, trace))
             for check in checks:
-                trace = self._watch_span(check, sample, pipeline, trace)
+                trace = self._watch_span(check, sample, pipeline, trace, right)
             return self.record.add_image(sample, right, pipeline.finish(sample, trace))
 
-    def _watch_span(self, check: Check, sample: Sample, pipeline: Pipeline, trace: Trace) -> Trace:
+    def _watch_span(self, check: Check, sample: Sample, pipeline: Pipeline, trace: Trace, right: Trace) -> Trace:
         """`trace` up to the span's dump. Later stages are not blamed for what they make of NaN."""
         last = check.span[-1]
         given = pipeline.finish(sample, trace)
@@ -150,6 +162,10 @@ class _Inquiry:
             # The mix-up may lie in the saving alone, and the program have decoded the right values.
             mended = replace(seen, given=pipeline.finish(sample, trace | {"engine": engine.mended}))
             seen = seen if check.accepts(seen) else mended
+        if check is not self.checks[0] and _skips_its_input(check, seen, right):
+            seen, trace = replace(seen, pipeline=self.reference.pipeline, given=right), right
+            note = f"its {last} is the reference's, as if the dump before it were not what went in"
+            self.record.target.notes += [note] * (note not in self.record.target.notes)
         usable = all(np.isfinite(a).all() for a in trace[max(trace, key=pipeline.order.index)].values())
         if isinstance(pipeline.stages.get(last), Masks) and "nms" not in self.dumped and len(self.checks) > 1:
             usable &= len(first(seen.actual)) == len(first(given[last]))
@@ -171,7 +187,9 @@ class _Inquiry:
             source = pipeline.order[pipeline.order.index(check.span[0]) - 1]
             if has_rows(pipeline.stages.get(source)) and has_rows(pipeline.stages[check.span[-1]]):
                 earlier = {name: right[name] for name in pipeline.order[: pipeline.order.index(source)]}
-                self._watch_span(check, sample, pipeline, earlier | {source: self._read(sample, source, right[source])})
+                self._watch_span(
+                    check, sample, pipeline, earlier | {source: self._read(sample, source, right[source])}, right
+                )
 
     def conclude(self) -> None:
         record, pipeline = self.record, self.reference.pipeline

@@ -8,7 +8,7 @@ from PIL import Image
 from parity.run.reference import Reference
 from tests.faults.suite import FAULTS, HARMLESS, STAGES, Rig, named
 
-CROWDED = {("nms", "iou-formula"), ("nms", "class-agnostic")}
+CROWDED = {fault for fault in FAULTS if fault[0] == "nms"} - {("nms", "max-detections")}
 """These scenes have too few boxes to show them; test_rows.py has enough."""
 
 

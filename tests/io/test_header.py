@@ -168,6 +168,4 @@ def test_faults_planted_in_the_example_are_found_at_their_stages(reference, tmp_
     found = diff(reference / "dumps", run_example(reference, tmp_path, source))
     failed = [tensor.name for tensor in found.tensors if tensor.status == "fail"]
     assert failed == ["scene1/preprocess", "scene1/restore", "scene2/preprocess"]
-    # The example is handed its engine's output, which so does not follow from the wrong input.
-    causes = [finding.cause for finding in check(reference, tmp_path / "out").findings if finding.stage != "engine"]
-    assert causes == ["pad-value", "pad-offset"]
+    assert [finding.cause for finding in check(reference, tmp_path / "out").findings] == ["pad-value", "pad-offset"]

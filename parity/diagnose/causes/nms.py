@@ -138,7 +138,12 @@ class Selection:
             fitting = list(self._rules(self.settings, tails)) if tails else []
         if not fitting:
             return None
-        causes = list(min(fitting, key=lambda entry: entry[0])[1])
+        (least, best), *others = sorted(fitting, key=lambda entry: entry[0])
+        causes, names = list(best), {cause.name for cause in best}
+        rivals = {cause.name for rarity, found in others if rarity < least + 0.4 for cause in found} - names
+        if rivals:
+            more = f" (these images would fit {' or '.join(sorted(rivals))} too)"
+            causes[-1] = replace(causes[-1], message=causes[-1].message + more)
         if self.settings and all(excused.all() for excused in tails[0].excused):
             causes[-1] = replace(
                 causes[-1], message=f"nothing is suppressed, as if NMS were skipped, or {causes[-1].message}"
@@ -151,7 +156,7 @@ class Selection:
         fix = "Compare boxes whatever their class." if agnostic else "Compare only boxes of the same class."
         mixed, best = (Cause(Nms.name, "class-agnostic", words, fix),), np.inf
         for measure, other in product(_measures(), (False, True)):
-            if measure.rarity + other >= best:
+            if measure.rarity + other >= best + 0.4:
                 continue
             overlaps = self._overlaps(measure.overlap, agnostic != other, tails[0])
             for tail in tails:
@@ -244,7 +249,7 @@ def _cap_cause(stage: str, words: str, cap: int, limit: float) -> Cause:
 
 def _threshold_cause(low: float, high: float, wanted: float, hair: float) -> tuple[Cause, bool]:
     """And whether the range holds a value that somebody would choose."""
-    usual = low < 0.93 and high > 0.08 and (high - low > 0.02 + 2 * hair or np.floor(high * 20) >= np.ceil(low * 20))
+    usual = low < 0.93 and high > 0.25 and (high - low > 0.02 + 2 * hair or np.floor(high * 20) >= np.ceil(low * 20))
     message = f"the IoU threshold lies between {low:.2f} and {high:.2f}, where it should be {wanted:g}"
     fix = f"Suppress above an IoU of {wanted:g}, or set iou_threshold under [nms] to yours."
     return Cause(Nms.name, "iou-threshold", message, fix, {"range": [low, high]}), bool(usual)

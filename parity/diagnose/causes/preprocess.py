@@ -28,7 +28,7 @@ def fit_recipe(stage: Preprocess, sample: Sample, tensor: Array, last: Recipe | 
     known += [last.resampler] if last and last.resampler in resamplers.ALL and last.resampler not in known else []
     with np.errstate(all="ignore"):
         readings = list(pictures(stage, tensor))
-        readings.sort(key=lambda reading: reading[1] != (last and last.misread))
+        readings.sort(key=lambda reading: bool(last and reading[1] != last.misread))
         for picture, misread in readings:
             for turn, placements in locate(stage, sample.image, picture):
                 fit = _Fit(replace(Recipe.of(stage, placements[0]), turn=turn, misread=misread), sample, picture)

@@ -109,6 +109,12 @@ def agrees(seen: Seen, span: Sequence[str], slack: Slack) -> bool:
         return found is not None and _selection([image], _Values(), [found[0]]).is_right()
 
 
+def is_traceable(seen: Seen, span: Sequence[str], slack: Slack) -> bool:
+    """Whether each row is a right candidate, whatever rule chose them."""
+    with np.errstate(all="ignore"):
+        return _Image(seen, first(seen.actual), span, slack).trace(_Values(), strict=True) is not None
+
+
 def explain_rows(seen: Sequence[Seen], span: Sequence[str], slack: Slack) -> list[Cause] | None:
     """The causes that reproduce every image's rows, the wrong ones first in `seen`; `None` if no rows can be traced."""
     with np.errstate(all="ignore"):
@@ -210,7 +216,7 @@ def _unknown_choice(images: Sequence[_Image], selection: Selection) -> Cause:
 
 def _explain_silence(images: Sequence[_Image]) -> list[Cause] | None:
     """Nothing came out. Only a formula that silences boxes too strong for any likely threshold is named."""
-    if list(images[0].span) != ["decode"] or max(i.pool(_Values()).rows[:, 4].max(initial=0) for i in images) < 0.8:
+    if list(images[0].span) != ["decode"] or max(i.pool(_Values()).rows[:, 4].max(initial=0) for i in images) < 0.6:
         return None
     for scoring in decode.scorings(images[0].outputs.head):
         pools = [image.pool(_Values(scoring=scoring)) for image in images]
