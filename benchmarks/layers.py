@@ -41,11 +41,11 @@ def prepare(folder: Path, weights: Path, photos: Path) -> None:
     (folder / "loader.py").write_text(LOADER)
 
 
-def polygraphy(folder: Path) -> float:
+def polygraphy(folder: Path, other: str) -> float:
     run = Path(sys.executable).with_name("polygraphy"), "run", "--onnxrt", "--data-loader-script", "loader.py"
     everything = "--onnx-outputs", "mark", "all"
     saving = measure(*run, "float.onnx", *everything, "--save-outputs", "float.json", cwd=folder)
-    comparing = measure(*run, "int8.onnx", *everything, "--load-outputs", "float.json", expect=(0, 1), cwd=folder)
+    comparing = measure(*run, other, *everything, "--load-outputs", "float.json", expect=(0, 1), cwd=folder)
     print(f"Polygraphy, saving {saving}, comparing {comparing}")
     return saving.seconds + comparing.seconds
 
@@ -78,7 +78,7 @@ def main() -> None:
         if peers:
             debug = measure(sys.executable, "-c", QDQ_LOSS_DEBUG, cwd=folder)
             print(f"qdq_loss_debug {debug}")
-            slow = polygraphy(folder)
+            slow = polygraphy(folder, "int8.onnx")
             for label in list(rows)[:-1]:
                 print(
                     f"{label:55}{slow / seconds[label]:5.1f}x Polygraphy {debug.seconds / seconds[label]:5.1f}x qdq_loss_debug"
