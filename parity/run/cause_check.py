@@ -1,5 +1,6 @@
 """Judging a stage, or a run of stages, and saying why it is wrong and what that costs."""
 
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -254,19 +255,20 @@ def unknown_cause(span: Sequence[str], evidence: str) -> Cause:
 
 
 def cost(pipeline: Pipeline, agreement: Agreement, shared: bool) -> str:
-    counts, subject = agreement.counts, "with the other faults here, this" if shared else "this"
+    """The end of a finding's message. An object that gets another class counts as lost."""
+    counts, subject = Counter(agreement.counts), "with the other faults here, this" if shared else "this"
+    total, lost = counts.total() - counts["new"], counts["lost"] + counts["reclassified"]
     if not counts:
         return ""
-    total, lost = sum(counts.values()) - counts.get("new", 0), counts.get("lost", 0)
     if pipeline.unit != "detections":
-        return f"; {subject} changes {total - counts.get('kept', 0):,} of {total:,} {pipeline.unit}"
-    verbs = {"moved": "moves", "rescored": "rescores", "reclassified": "reclassifies", "new": "adds"}
-    others = ", ".join(f"{verb} {counts[change]:,}" for change, verb in verbs.items() if counts.get(change))
+        return f"; {subject} changes {total - counts['kept']:,} of {total:,} {pipeline.unit}"
+    effects = [f"loses {f'{lost:,}' if lost else 'none'} of {total:,} detections"]
+    effects[0] += f" ({counts['reclassified']:,} to another class)" * bool(counts["reclassified"])
+    verbs = {"moved": "moves", "rescored": "rescores", "new": "adds"}
+    effects += [f"{verb} {counts[change]:,}" for change, verb in verbs.items() if counts[change]]
     if (masks := agreement.parts.get("masks")) and masks.loss >= 0.005:
-        others += f"{', ' * bool(others)}takes {masks.loss:.1%} off the masks' IoU"
-    return f"; {subject} loses {lost or 'none':{',' if lost else ''}} of {total:,} detections" + (
-        others and f", {others}"
-    )
+        effects.append(f"takes {masks.loss:.1%} off the masks' IoU")
+    return f"; {subject} {', '.join(effects)}"
 
 
 def to_findings(
