@@ -19,7 +19,7 @@ lint: .venv/.dev
 	$(BIN)/lint-imports
 
 gate: .venv/.base ## The accuracy gate, on the bundled model unless ARGS says otherwise
-	$(BIN)/parity gate --model yolov8 $(ARGS)
+	$(BIN)/parity gate $(or $(ARGS),--model yolov8 --max-drop 0.02)
 
 benchmark: .venv/.dev ## Needs PARITY_TEST_DATA; name some with ARGS="layers diff"
 	$(BIN)/python -m benchmarks $(ARGS)

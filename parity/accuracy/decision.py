@@ -24,6 +24,9 @@ FEWEST_CLASS_IMAGES = 4
 DEAD_SHARE = 0.1
 """A class is dead if the target keeps less than this share of what the reference sees of it, image by image."""
 
+_NEAR = 0.1
+"""A drop within this share of the limit could take any number of images to decide."""
+
 _BORNE_OUT = 0.01
 """The reference's accuracy on a class at which the labels bear it out."""
 
@@ -102,6 +105,8 @@ def decide(
     elif doubts:
         needed, what = max(doubts)
         summary = f"too few images to tell: {what} on {images:,}, and the limit is {limit:g}; about {needed:,} would do"
+        if any(one.decision == "undecided" and 0 <= limit - one.drop < _NEAR * limit for one in figures):
+            summary += " at the least, since the drop lies so near the limit"
     else:
         summary = f"{_drop(head)}, within the limit of {limit:g}"
     return Accuracy(
@@ -146,8 +151,8 @@ def _needed(figure: Figure, images: int, alike: bool) -> int:
     if images < 2:
         return FEWEST_IMAGES if alike else ENOUGH_IMAGES
     half = max(figure.interval[1] - figure.drop, figure.drop - figure.interval[0])
-    # A measured gain is luck, and will not last; a drop just under the limit will move too.
-    room = figure.drop if figure.drop > figure.limit else max(figure.limit - max(figure.drop, 0), figure.limit / 4)
+    # A measured gain is luck, and will not last.
+    room = figure.drop if figure.drop > figure.limit else max(figure.limit - max(figure.drop, 0), _NEAR * figure.limit)
     return max(images_needed(images, half, room), FEWEST_IMAGES if alike else ENOUGH_IMAGES)
 
 

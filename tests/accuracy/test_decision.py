@@ -44,6 +44,10 @@ def test_the_drop_and_its_interval_decide(drop, error, images, alike, expected):
         assert judge(drop, error * (images / more) ** 0.5, more, alike).decision != "undecided"
 
 
+def test_no_number_of_images_is_promised_for_a_drop_at_the_limit():
+    assert "at the least" in judge(0.0099, 0.001).summary
+
+
 def test_floors_and_the_class_limit():
     assert judge(0, 0, floors={"mAP": 0.49}).decision == "pass"
     assert "under its floor" in judge(0, 0, floors={"mAP": 0.51}).summary

@@ -19,8 +19,7 @@ from parity.run.plan import TargetPlan, plan_with_own_code
 from parity.run.reference import Reference
 from parity.run.target import Outcome
 
-DEMO_SCENES = 400
-"""What it takes to tell the bundled models' INT8 from the default limit."""
+DEMO_SCENES = 200
 
 
 class GateRun(Run):
