@@ -46,7 +46,7 @@ def layers(
     from parity.report.terminal import show_layers
 
     results = work(api.layers, isolate=isolate, **options)
-    conclude(results, options, lambda screen: [show_layers(screen, t, top) for t in results.targets if t.layers])
+    conclude(results, options, lambda screen: show_layers(screen, results, top))
 
 
 app.command()(diff)

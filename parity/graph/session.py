@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 
 import onnx
 
+from parity.core.devices import cores
 from parity.core.errors import ParityError, one_line
 from parity.core.tensors import Tensors
 from parity.graph.storage import loadable
@@ -46,7 +47,7 @@ class Session:
 
         options = ort.SessionOptions()
         options.log_severity_level = 4
-        options.intra_op_num_threads = _threads.get()
+        options.intra_op_num_threads = _threads.get() or cores()  # Left at 0, it would pin them to cores.
         # Several sessions take turns on the same cores; threads that spin between runs would slow the others.
         for key, value in {"session.force_spinning_stop": "1", **(entries or {})}.items():
             options.add_session_config_entry(key, value)

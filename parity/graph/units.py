@@ -182,11 +182,11 @@ def stored(graph: Graph, name: str) -> Stored | None:
     if scale.size > 1 and scale.size != inner.values.shape[shape.index(-1)]:
         return None
     scale, zero = (part.astype(np.float32).reshape(shape) for part in (scale, zero))
-    limits = np.iinfo(inner.values.dtype) if inner.values.dtype.kind in "iu" else None
-    low, high = (limits.min + (limits.min < 0), limits.max) if limits else (inner.low, inner.high)
+    codes = np.iinfo(inner.values.dtype) if inner.values.dtype.kind in "iu" else None
+    low, high = (codes.min + (codes.min < 0), codes.max) if codes else (inner.low, inner.high)
     values = (inner.values.astype(np.float32) - zero) * scale
     # A whole step, since adaptive rounding may go either way.
-    slack = np.abs(scale) * (1.001 if limits else inner.slack) + 1e-5 * np.abs(values).max(initial=0)
+    slack = np.abs(scale) * (1.001 if codes else inner.slack) + 1e-5 * np.abs(values).max(initial=0)
     return Stored(values, slack, (low - zero) * scale, (high - zero) * scale)
 
 

@@ -104,8 +104,14 @@ def _show_finding(console: Console, number: int, finding: Finding) -> None:
         console.print(Padding(plain(f"Fix: {finding.fix}", "cyan"), (0, 0, 0, 3), expand=False))
 
 
-def show_layers(console: Console, target: Target, top: int) -> None:
-    """The `top` layers with the most error, the wrong ones first, in the network's order. 0 shows all."""
+def show_layers(console: Console, results: Results, top: int) -> None:
+    """Each target's `top` layers with the most error, the wrong ones first, in the network's order. 0 shows all."""
+    for target in results.targets:
+        if target.layers:
+            console.print(_layer_table(target, top))
+
+
+def _layer_table(target: Target, top: int) -> Table:
     ranked = sorted(target.layers, key=lambda layer: (not layer.wrong, -_error(layer)))
     shown = {id(layer) for layer in ranked[: top or None]}
     title = plain(f"{target.name}: {len(shown)} of {len(target.layers)} layers", "bold")
@@ -123,7 +129,7 @@ def show_layers(console: Console, target: Target, top: int) -> None:
             channel = "-" if stats.worst_channel is None else str(stats.worst_channel)
             row = plain(layer.name), _snr(stats), _snr(layer.isolated), *figures, channel
             table.add_row(*row, style="bold red" if layer.wrong else None)
-    console.print(table)
+    return table
 
 
 def _error(layer: Layer) -> float:

@@ -116,7 +116,7 @@ def _describe(reference: Reference, dump: bool) -> Results:
         for sample in track("reference", reference.samples):
             dump_trace(out, "reference", sample.name, reference.trace(sample))
     hashes = {"weights": reference.weights.content, "images and conventions": reference.samples_key}
-    hashes["onnx"] = reference.deployed and reference.deployed.digest
+    hashes["onnx"] = reference.deployed.digest if reference.deployed else None
     return Results(
         verdict="error",
         case=case.name,

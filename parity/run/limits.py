@@ -123,7 +123,7 @@ def judge_parts(
 ) -> tuple[dict[str, float], str | None]:
     """Each part's limit on relative error, and what is wrong with the first part that is outside its limits."""
     limits: dict[str, float] = {}
-    problems = []
+    problems: list[str] = []
     for name, stats in parts.items():
         if stats.actual_nonfinite or stats.reference_nonfinite:
             problems.insert(

@@ -41,7 +41,9 @@ class Weights:
         if self.bundled:
             demo = sorted((Path(__file__).parent.parent / "demo").glob("*.py"))
             return cache.digest(*sorted((resource("fixtures") / "weights").glob("*.npz")), *demo)
-        return self.graph.digest if self.graph else self.path and cache.digest(self.path)
+        if self.graph:
+            return self.graph.digest
+        return cache.digest(self.path) if self.path else None
 
     @cached_property
     def key(self) -> str | None:
