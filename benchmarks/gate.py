@@ -87,8 +87,8 @@ def main() -> None:
 
         yaml = data_set(folder, count)
         if options.memory:
-            few = gate(f"parity gate, {count} images", yaml)
-            many = gate(f"parity gate, {10 * count} images", data_set(folder, 10 * count))
+            few = gate(f"parity gate, {count} images", yaml, "--no-cache")
+            many = gate(f"parity gate, {10 * count} images", data_set(folder, 10 * count), "--no-cache")
             print(f"{(many.gigabytes - few.gigabytes) * 1e6 / (9 * count):.0f} KB more for each further image")
             return
         if options.gpu:
