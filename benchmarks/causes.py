@@ -42,7 +42,8 @@ def trials(rig, rng, options):
     faults = list(FAULTS)
     for _ in range(options.pairs):
         pair = [faults[index] for index in rng.choice(len(faults), 2, replace=False)]
-        if pair[0][1] != pair[1][1]:
+        names = {cause for _, cause in pair}
+        if len(names) == 2 and names != {"stretch", "input-shape"}:  # A stretched image has no padding to trim.
             yield "pairs", pair, STAGES
 
 

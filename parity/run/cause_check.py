@@ -9,7 +9,7 @@ import numpy as np
 from parity.compare.mixups import find_mixup
 from parity.core.errors import UnsupportedError
 from parity.core.results import Agreement, Finding
-from parity.core.tensors import Sample, Tensors, Trace, first
+from parity.core.tensors import Array, Sample, Tensors, Trace, first
 from parity.diagnose.causes import rows
 from parity.diagnose.causes.base import Cause, Seen, distinct, dtype_cause, stale_cause
 from parity.diagnose.causes.masks import explain_masks
@@ -35,6 +35,9 @@ from parity.stages.restore import Restore
 _WRONG, _RIGHT = 16, 8
 """The images that are held for fitting. Those that are right rule causes out too."""
 _GIVE_UP = 3
+
+OF_CHOICE = {"score-threshold", "iou-threshold", "iou-formula", "class-agnostic", "max-detections", "unknown"}
+"""Causes that take the boxes' values for granted."""
 
 
 def has_rows(stage: Stage | None) -> bool:
@@ -122,7 +125,8 @@ class CauseCheck(StageCheck):
                 # Noise may put the odd image beyond tracing, which should not hide what the others show.
                 traceable = [one for one in seen if rows.is_traceable(one, self.span, self.slack.at_worst)]
                 seen = traceable if len(traceable) >= 0.75 * len(seen) else seen
-                return rows.explain_rows(seen, self.span, self.slack.at_worst) or causes
+                loose = rows.explain_rows(seen, self.span, self.slack.at_worst)
+                return loose if loose and len(loose) <= 1 + all(c.name in OF_CHOICE for c in loose) else causes
             return causes
         if isinstance(self.stage, Masks):
             return explain_masks(wrong)
@@ -171,10 +175,13 @@ class InputCheck(CauseCheck):
         if self._last and not self.stage.compare(self._last[0], actual, sample, given).problem:
             self._causes = distinct([*self._causes, stale_cause(self.stage.name)])
             return comparison
+        tensor = _unpacked(stored := first(actual))
         if len(self._unexplained) < _GIVE_UP + len(self.failed) // 4 * bool(self._known):
-            self.recipe = fit_recipe(self.stage, sample, first(actual), self._known)
+            self.recipe = fit_recipe(self.stage, sample, tensor, self._known)
         causes = self.recipe.causes() if self.recipe else []
-        self.placement = self.recipe.placement if self.recipe else rough_placement(self.stage, sample, first(actual))
+        if self.recipe and tensor is not stored:
+            causes.append(dtype_cause(self.stage.name, f"float16 saved as {stored.dtype.name}"))
+        self.placement = self.recipe.placement if self.recipe else rough_placement(self.stage, sample, tensor)
         if not self.recipe and (mixup := find_mixup(first(expected), first(actual))) and mixup.kind == "dtype":
             causes = [dtype_cause(self.stage.name, mixup.description)]
         if self.recipe and self.recipe.other_decoder and self._decodes and not causes:
@@ -192,10 +199,8 @@ class InputCheck(CauseCheck):
         return {self.stage.name: first(actual) * gain + bias}
 
     def feeds(self, actual: Tensors) -> Tensors:
-        """What the network gets. Halves that were only saved as integers went in as halves."""
-        tensor, misread = first(actual), self.recipe and self.recipe.misread
-        saved = misread and misread.name == "buffer-dtype" and tensor.dtype.kind in "iu"
-        return {self.stage.name: np.ascontiguousarray(tensor.view(np.float16) if saved else tensor, np.float32)}
+        """What the network gets."""
+        return {self.stage.name: np.ascontiguousarray(_unpacked(first(actual)), np.float32)}
 
     def _finished(self, seen: Seen) -> Trace | None:
         feeds = self.feeds(seen.actual)
@@ -220,6 +225,12 @@ class InputCheck(CauseCheck):
     @property
     def hidden(self) -> list[str]:
         return sorted(self._hidden or ())
+
+
+def _unpacked(tensor: Array) -> Array:
+    """Two-byte integers that are too large for grey levels are the bits of halves, and went in as those."""
+    is_bits = tensor.dtype.kind in "iu" and tensor.itemsize == 2 and tensor.max() > 255
+    return tensor.view(np.float16) if is_bits else tensor
 
 
 def check_for(network: Network, span: Sequence[str], slack: Slack = EXACT) -> CauseCheck:

@@ -15,7 +15,7 @@ from parity.diagnose.causes.pool import EXACT
 from parity.diagnose.causes.unseen import Guess
 from parity.io.dumps import DumpFolder
 from parity.io.samples import Samples
-from parity.run.cause_check import CauseCheck, InputCheck, has_rows, to_findings, unknown_cause
+from parity.run.cause_check import OF_CHOICE, CauseCheck, InputCheck, has_rows, to_findings, unknown_cause
 from parity.run.inputs import all_samples
 from parity.run.limits import FLOOR
 from parity.run.network import Network
@@ -28,9 +28,6 @@ from parity.run.unseen_input import Distances, guess_input
 from parity.stages.base import Pipeline
 from parity.stages.masks import Masks
 from parity.stages.preprocess import Preprocess
-
-_OF_CHOICE = {"score-threshold", "iou-threshold", "iou-formula", "class-agnostic", "max-detections", "unknown"}
-"""Causes that take the boxes' values for granted."""
 
 
 def check_dumps(reference: Reference, plan: TargetPlan) -> tuple[Target, list[Finding]]:
@@ -210,7 +207,7 @@ class _Inquiry:
 
     def _against_noise(self, check: Check, findings: list[Finding]) -> list[Finding]:
         """A rule of choice that is fitted to boxes which are themselves off would be a wrong blame."""
-        if any(finding.cause not in _OF_CHOICE for finding in findings) or not (far := self.distances.too_far()):
+        if any(finding.cause not in OF_CHOICE for finding in findings) or not (far := self.distances.too_far()):
             return findings
         cause = unknown_cause(check.span, far)
         return to_findings(self.name, [cause], self.reference.pipeline, check.agreement, check.failed, check.span)

@@ -29,6 +29,11 @@ def test_several_faults_come_in_pipeline_order(rig):
     ]
 
 
+def test_halves_saved_as_integers_hide_no_other_fault(rig):
+    results = rig.check(rig.dumps(half_as_uint16="preprocess", interleaved=True), STAGES[:2])
+    assert named(results) == [("preprocess", "memory-layout"), ("preprocess", "buffer-dtype")]
+
+
 def test_the_message_gives_the_parameters_and_the_cost(rig):
     right, wrong = (sum(len(d["restore"]) for d in rig.dumps(cap=cap).values()) for cap in (300, 2))
     (finding,) = rig.check(rig.dumps(cap=2)).findings

@@ -41,8 +41,6 @@ def pictures(stage: Preprocess, tensor: Array) -> Iterator[tuple[Array, Cause | 
         verb = "saved" if tensor.dtype.kind in "iu" else "read"
         cause = dtype_cause(stage.name, f"float16 {verb} as {tensor.dtype.name}")
         readings.append((declared(flat.view(np.float16)[: flat.size]), cause))
-        if tensor.dtype == np.uint16:
-            yield readings[-1][0].astype(np.float32), readings.pop()[1]
     own = _roughness(plain)
     smoother = sorted((rough, i) for i, (values, _) in enumerate(readings) if (rough := _roughness(values)) != own)
     yield plain.astype(np.float32), None

@@ -32,6 +32,11 @@ class Slack:
         return SCORE_TOLERANCE + _STRAY * self.score
 
     @property
+    def typical(self) -> float:
+        """The most that the median score may be off. Unlike the other limits, it holds at worst too."""
+        return 0.06 if self.bias else 0.01
+
+    @property
     def at_worst(self) -> "Slack":
         """For the odd image: on real YOLOv8n, a grey level can move one score by 0.1."""
         return Slack(self.score + 0.09, self.pixels + 1, self.share + 0.05, self.bias)

@@ -187,6 +187,9 @@ def _explain(images: Sequence[_Image]) -> list[Cause] | None:
         if not trial.trace(values, _TRIED_FIRST) or not (traced := _trace_all(images, values)):
             continue
         twins, restoring = traced
+        # With slack, thousands of candidates hold a rough twin for anything. A right convention brings most close.
+        if np.median(np.concatenate([found.gaps for found in twins])) > trial.slack.typical:
+            continue
         for early in (True, False) if values.misread and not values.last else (False,):
             selection = _selection(images, values, twins, early)
             stage = selection.stage if early else span[-1] if values.last or Nms.name not in span else Nms.name

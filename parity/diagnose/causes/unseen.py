@@ -102,6 +102,7 @@ def _moves(stage: Preprocess, slight: bool) -> Iterator[dict[str, Any]]:
         yield {"rectangle": True}
     yield from ({"position": position} for position in ("rounded up", "rounded"))
     yield from ({"rounding": rounding} for rounding in (int, round))
+    yield {"rounding": round, "position": "rounded up"}
     yield from ({"resampler": resampler} for resampler in resamplers.COMMON)
     if not slight:
         yield {"position": "end"}
@@ -132,10 +133,10 @@ class Search:
         return float(np.mean([self.on(guess, index) for index in range(len(self.samples))]))
 
     def best(self, exact: float, noise: float) -> Guess | None:
-        """A guess that brings the distance down to `noise` on every sample. The first samples lead the search."""
+        """A guess that brings the distance down to `noise` on every sample. The first sample leads, then the worst."""
         guess, start = Guess(), self.overall(Guess())
-        for _ in range(_DEPTH):
-            lead = max(range(len(self.samples)), key=lambda index: (self.on(guess, index) > exact, -index))
+        for depth in range(_DEPTH):
+            lead = int(np.argmax([self.on(guess, index) for index in range(len(self.samples))])) if depth else 0
             now = self.on(guess, lead)
             tried = []
             for move in _moves(self.stage, slight=now < noise):
