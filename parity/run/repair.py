@@ -58,7 +58,9 @@ class RepairRun(Run):
         return [TargetPlan(f"{own.backend}-{precision}", own.backend, precision, ("engine",), True, own.unavailable)]
 
     def clear(self) -> None:
-        """An earlier repair must not be taken for this one's."""
+        """An earlier repair must not be taken for this one's. A study writes no model, and so removes none."""
+        if "ort_defaults" not in self._settings:
+            return super().clear()
         out, case = OutFolder(self.job.out), self.job.case
         for name in MODELS:
             for given in filter(None, (case.onnx, case.weights)):
@@ -67,6 +69,7 @@ class RepairRun(Run):
         super().clear()
         for prefix in (*MODELS, "keep_float."):
             out.clear(prefix)
+        return None
 
     def finish(self, results: Results, outcomes: Iterable[Outcome]) -> Results:
         (outcome,) = outcomes

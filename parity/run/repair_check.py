@@ -9,6 +9,7 @@ from parity.core.paths import write_atomically
 from parity.core.progress import track
 from parity.core.repair import Culprit, FloatLayer, Repair, Verification
 from parity.core.results import Finding, StageResult, Target
+from parity.core.tensors import all_finite
 from parity.diagnose.blame import blame
 from parity.diagnose.judge import Tally
 from parity.diagnose.repair.cost import multiply_adds
@@ -129,9 +130,12 @@ def _verify(workshop: Workshop, graph: Graph, plan: TargetPlan) -> tuple[Target,
     reference.deployed, reference.calibration_cache = graph, None
     backend, engine, target = open_target(reference, plan)
     deployment, tally = Deployment(reference, backend, engine, ()), Tally(reference.pipeline)
+    finite = True
     for sample in track("Verifying on held-out images", samples):
         right = workshop.reference.trace(sample)
-        tally.add(sample, right, deployment.run_stage("engine", sample, right).values())
+        outputs = deployment.run_stage("engine", sample, right)
+        finite &= all_finite(outputs)
+        tally.add(sample, right, outputs.values())
     if not tally.agreement.weight:
         raise UnsupportedError(f"there are no {reference.pipeline.unit} on the held-out images; give more images")
     target.agreement, target.notes = tally.agreement, list(engine.notes)
@@ -140,6 +144,9 @@ def _verify(workshop: Workshop, graph: Graph, plan: TargetPlan) -> tuple[Target,
         target.notes += engine.explain(feeds) or ()
     runtime = target.device + (", emulated" if engine.emulated else "")
     check = Verification(runtime=runtime, images=len(samples), loss=tally.agreement.loss, estimated_drop=tally.drop)
+    if not finite:  # A NaN score is no detection, so it may cost nothing on these images.
+        check.estimated_drop = 1.0
+        target.notes.append("its outputs hold NaN or infinity, which counts as losing everything")
     networks = {"reference": None, "target": deployment.run_engine}
     if len(samples) >= _ENOUGH_IMAGES and (scored := score(workshop.reference, samples, networks)):
         check.metric, check.accuracy, check.reference_accuracy = scored[0], scored[1]["target"], scored[1]["reference"]

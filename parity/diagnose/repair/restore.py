@@ -19,7 +19,7 @@ def float_versions(deployed: Graph, reference: Graph) -> Iterator[Graph]:
         yield deployed
         return
     lowered = to_qdq(deployed)
-    replay = Replay(widen(without_activation_quantisers(lowered)))
+    replay = Replay(widen(without_activation_quantisers(lowered, reference)))
     graph = replay.graph
     held = {
         (reader.name, position): to_numpy(replay.constants[name])
