@@ -218,7 +218,7 @@ def test_what_tensorrt_rejects(graph, healthy, by_ort):
 
 def test_a_thin_loss_has_no_culprit():
     torch.manual_seed(0)
-    layers = [nn.Conv2d(n, 32, 1, bias=False) for n in (3, *[32] * 39)]
+    layers = [nn.Conv2d(n, 32, 1, bias=False) for n in (3, *[32] * 79)]
     for layer in layers:
         nn.init.orthogonal_(layer.weight)
     graph = Graph(export(nn.Sequential(*layers), FEEDS[0], ["y"], ExportSettings()))

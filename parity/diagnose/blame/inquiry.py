@@ -42,7 +42,7 @@ def blame(
 def blame_on(bench: Bench, failed: bool = False) -> Blame:
     """`failed` says that the loss is known to be too high, so that even a usual one needs an account."""
     readings = survey(bench)
-    search = Search(bench, readings, symptoms(bench, readings))
+    search = Search(bench, readings, symptoms(bench, readings), failed)
     findings = [explain(search, culprit) for culprit in search.run()]
     if (search.left.loss > search.usual or (failed and not findings)) and search.clean.loss < search.left.loss / 2:
         findings.append(spread_thin(search))

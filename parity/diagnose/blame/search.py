@@ -1,5 +1,6 @@
 """From leads to culprits: try each suspect alone in the float model, undo the worst in the target, and repeat."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -12,13 +13,15 @@ from parity.graph.model import WEIGHTED
 SHORTLIST = 4
 MOST_CULPRITS = 4
 MATERIAL = 0.02
-"""A smaller loss is never blamed on anything."""
+"""A target that loses less is not examined."""
 USUAL = {"int8": 0.15, "fp8": 0.15, "bf16": 0.05}
 """A loss that a sound model can show at this precision. Below it, a culprit must dominate or have a symptom."""
 DOMINANT = 0.6
 """A suspect that does this share of the target's harm alone is a culprit, even if another one masks its undoing."""
 GROSS = 0.15
 """The same for a scale that no sound calibration gives."""
+CRUSHED = 12.0
+"""A scale that must grow this many times is wrong on any images, even if these hardly use its layer."""
 NOTABLE, RECOVERS = 0.25, 0.08
 """A lesser one must do the first share of the harm alone, and undoing it must take away the second."""
 
@@ -46,16 +49,24 @@ class Culprit:
     """With it and every earlier culprit undone."""
 
 
-def convicts(alone: Score, target: Score, clean: Score, gross: bool) -> bool:
-    """Whether a suspect's harm by itself is proof. A scale that plainly does not fit needs less."""
-    loss, share = alone.loss - clean.loss, GROSS if gross else DOMINANT
+def convicts(alone: Score, target: Score, clean: Score, marks: Sequence[Symptom | None] = (None,)) -> bool:
+    """Whether a suspect's harm by itself is proof. The plainer the symptoms of its sites, the less it needs."""
+    share, least = DOMINANT, 1.5 * MATERIAL
+    if all(mark and mark.gross for mark in marks):
+        share, least = GROSS, MATERIAL
+        if any(mark and mark.kind == "clipped" and (mark.refit or 0) > CRUSHED for mark in marks):
+            share, least = GROSS / 3, MATERIAL / 2
+    loss = alone.loss - clean.loss
     # A total loss cannot grow, while distortion can.
     major = alone.distortion - clean.distortion >= share * (target.distortion - clean.distortion) or loss >= 0.9
-    return major and loss >= MATERIAL * (1 if gross else 1.5)
+    return major and loss >= least
 
 
 class Search:
-    def __init__(self, bench: Bench, readings: dict[Site, Reading], symptoms: dict[Site, Symptom]) -> None:
+    def __init__(
+        self, bench: Bench, readings: dict[Site, Reading], symptoms: dict[Site, Symptom], failed: bool
+    ) -> None:
+        self.failed = failed
         self.bench, self.readings, self.symptoms = bench, readings, symptoms
         self.ranked = sorted(bench.sites, key=lambda site: -readings[site].impact)
         self.undone: list[Site] = []
@@ -63,7 +74,11 @@ class Search:
         """Each site that has been switched on alone."""
         self.target, self.clean = bench.evaluate([bench.without()])[0], bench.evaluate([{}])[0]
         self.left = self.target
-        self.usual = USUAL.get(bench.graph.precision, MATERIAL)
+
+    @property
+    def usual(self) -> float:
+        """Until the target is known to be at fault, allow for a sound model on unlucky images."""
+        return USUAL.get(self.bench.graph.precision, MATERIAL) * (1 if self.failed or self.undone else 1.5)
 
     def run(self) -> list[Culprit]:
         culprits: list[Culprit] = []
@@ -84,11 +99,11 @@ class Search:
         alone = dict(zip(suspects, self.bench.evaluate([{}, *(s.state for s in suspects)])[1:], strict=True))
         self.tried |= {suspect.sites[0] for suspect in singles}
         left = self.harm(self.left)
-        harmful = [s for s in suspects if alone[s].loss - self.clean.loss >= MATERIAL]
+        harmful = [s for s in suspects if alone[s].loss - self.clean.loss >= MATERIAL / 2]
         harmful.sort(key=lambda s: (s.group not in ("input", "overflow"), bool(s.group), -alone[s].distortion))
         for suspect in harmful:
             marks = [self.symptoms.get(site) for site in suspect.sites]
-            if convicts(alone[suspect], self.left, self.clean, gross=all(mark and mark.gross for mark in marks)):
+            if convicts(alone[suspect], self.left, self.clean, marks):
                 return self._undo(suspect, alone[suspect])
         lesser = [s for s in harmful if self.harm(alone[s]) >= NOTABLE * left]
         lesser = [s for s in lesser if self.left.loss > self.usual or s.sites[0] in self.symptoms]
@@ -116,7 +131,7 @@ class Search:
             halves = sites[: len(sites) // 2], sites[len(sites) // 2 :]
             scores = self.bench.evaluate([Suspect(tuple(half)).state for half in halves])
             sites, score = max(zip(halves, scores, strict=True), key=lambda pair: pair[1].distortion)
-            if not convicts(score, self.left, self.clean, gross=False):
+            if not convicts(score, self.left, self.clean):
                 return None
         return self._undo(Suspect(tuple(sites)), score) if sites else None
 

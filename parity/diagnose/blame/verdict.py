@@ -44,7 +44,7 @@ def _problem(bench: Bench, found: dict[Site, Symptom]) -> str | None:
     gross = [site for site, symptom in found.items() if symptom.gross]
     shared = [site for site, symptom in found.items() if symptom.kind == "shared"]
     for sites in filter(None, (gross, shared)):
-        if convicts(bench.evaluate([dict.fromkeys(sites, "both")])[0], target, clean, gross=sites is gross):
+        if convicts(bench.evaluate([dict.fromkeys(sites, "both")])[0], target, clean, [found[site] for site in sites]):
             return "a scale does not fit its values"
     if clipped := [site for site, symptom in found.items() if symptom.kind == "clipped"]:
         (alone,) = bench.evaluate([dict.fromkeys(clipped, "clipping")])
