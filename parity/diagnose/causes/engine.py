@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Iterator
+from dataclasses import replace
 from itertools import permutations
 from typing import TYPE_CHECKING
 
@@ -31,7 +32,11 @@ def undo_mixups(stage: str, expected: Tensors, actual: Tensors) -> Iterator[tupl
             mended[name] = mixup.restore()
             fix = "Index and label the buffer by the shape that the engine reports."
             layout = Cause(stage, "output-layout", f"{name} is {mixup.description}", fix)
-            causes.append(dtype_cause(stage, mixup.description) if mixup.kind == "dtype" else layout)
+            retyped, _, reordered = mixup.description.partition("; ")
+            if mixup.kind == "dtype":
+                causes.append(dtype_cause(stage, retyped))
+            if mixup.kind == "layout" or reordered:
+                causes.append(replace(layout, message=f"{name} is {reordered}") if reordered else layout)
     if causes:
         yield mended, causes
 
