@@ -4,11 +4,12 @@ import inspect
 import shlex
 import sys
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Annotated, Any, NoReturn
+from functools import partial
+from typing import TYPE_CHECKING, Annotated, Any, NoReturn, TypeAlias
 
 import typer
 
-from parity.core.options import OPTIONS
+from parity.core.options import OPTIONS, Option
 
 if TYPE_CHECKING:
     from rich.console import Console
@@ -16,8 +17,22 @@ if TYPE_CHECKING:
     from parity.core.results import Results
 
 
-def with_case_options(command: Callable[..., None]) -> Callable[..., None]:
-    """Give a command the options of `core.options`, which it takes as `**options`."""
+Command: TypeAlias = Callable[..., None]
+
+TARGET_OPTIONS = ("calibration", "backend", "precision", "calibrator", "onnx", "engine", "dump_layers")
+_OF_THE_REFERENCE = ("model", "weights", "images", "limit", "imgsz", "out", "trust")
+
+
+def with_case_options(*names: str, **helps: str) -> Callable[[Command], Command]:
+    """Give a command the reference's options of `core.options` and these, as `**options`; `helps` rewords some.
+
+    A command offers no option that it would ignore: `layers --dumps` would seem to have passed the dumps.
+    """
+    chosen = [option for option in OPTIONS if option.name in (*_OF_THE_REFERENCE, *names, *helps)]
+    return partial(_with_options, [option._replace(help=helps.get(option.name, option.help)) for option in chosen])
+
+
+def _with_options(options: list[Option], command: Command) -> Command:
     signature = inspect.signature(command)
     own = [p.replace(kind=p.KEYWORD_ONLY) for p in signature.parameters.values() if p.kind is not p.VAR_KEYWORD]
     shared = [
@@ -29,7 +44,7 @@ def with_case_options(command: Callable[..., None]) -> Callable[..., None]:
                 option.kind | None, typer.Option(option.flag, metavar=option.metavar or None, help=option.help)
             ],
         )
-        for option in OPTIONS
+        for option in options
     ]
     command.__signature__ = signature.replace(parameters=[*shared, *own])  # type: ignore[attr-defined]
     command.__annotations__ = {parameter.name: parameter.annotation for parameter in (*shared, *own)}
@@ -44,6 +59,9 @@ def console(stderr: bool = False) -> "Console":
 
 def work(function: Callable[..., "Results"], **options: Any) -> "Results":
     """Call a function of the API, with progress on the screen."""
+    from parity.core.processes import preload
+
+    preload("parity.run.execute", "onnxruntime")
     from parity.report.terminal import showing_progress
 
     with showing_progress(console(stderr=True)):

@@ -1,5 +1,6 @@
 """A cache of folders, keyed by content and shared safely between processes."""
 
+import contextlib
 import os
 import shutil
 from collections.abc import Callable
@@ -12,15 +13,20 @@ import msgspec
 import numpy as np
 import xxhash
 
+from parity.core.paths import writing
+
 T = TypeVar("T")
 
 DEFAULT_LIMIT_GB = 10.0
+
+_CONTENTS = ".contents"
+"""In each entry: the hash of each file that it was built with."""
 
 
 def root() -> Path:
     """`$PARITY_CACHE`, or `parity` in the user's cache folder."""
     base = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-    return Path(os.environ.get("PARITY_CACHE") or base / "parity") / "entries"
+    return Path(os.environ.get("PARITY_CACHE") or base / "parity").expanduser() / "entries"
 
 
 def digest(*parts: object) -> str:
@@ -54,21 +60,42 @@ def code(*modules: str) -> str:
 
 
 def folder(kind: str, key: str, build: Callable[[Path], object]) -> Path:
-    """The entry for `key`, which `build` fills on first use. An interrupted build leaves no entry."""
+    """The entry for `key`, which `build` fills on first use, or if it is damaged. A failed build leaves no entry."""
     entry = root() / f"{kind}-{key}"
-    if not entry.is_dir():
+    if not _is_whole(entry):
         from filelock import FileLock
 
-        entry.parent.mkdir(parents=True, exist_ok=True)
-        with FileLock(f"{entry}.lock"):
-            if not entry.is_dir():
-                scratch = Path(f"{entry}.partial")
-                shutil.rmtree(scratch, ignore_errors=True)
-                scratch.mkdir()
-                build(scratch)
-                scratch.rename(entry)
-    entry.touch()
+        with writing(f"the cache {root().parent}", "; set PARITY_CACHE to another folder"):
+            entry.parent.mkdir(parents=True, exist_ok=True)
+            with FileLock(f"{entry}.lock"):
+                if not _is_whole(entry):
+                    _fill(entry, build)
+    with contextlib.suppress(OSError):  # A read-only cache still serves what it has.
+        os.utime(entry)
     return entry
+
+
+def _is_whole(entry: Path) -> bool:
+    """A damaged export or reference output would be blamed on the deployment."""
+    try:
+        contents = msgspec.json.decode((entry / _CONTENTS).read_bytes(), type=dict[str, str])
+        return all(digest(entry / name) == expected for name, expected in contents.items())
+    except (OSError, ValueError, msgspec.DecodeError):
+        return False
+
+
+def _fill(entry: Path, build: Callable[[Path], object]) -> None:
+    scratch = Path(f"{entry}.partial")
+    for leftover in (scratch, entry):
+        shutil.rmtree(leftover, ignore_errors=True)
+    scratch.mkdir()
+    try:
+        build(scratch)
+        contents = {str(file.relative_to(scratch)): digest(file) for file in scratch.rglob("*") if file.is_file()}
+        (scratch / _CONTENTS).write_bytes(msgspec.json.encode(contents))
+        scratch.rename(entry)
+    finally:
+        shutil.rmtree(scratch, ignore_errors=True)
 
 
 def blob(kind: str, key: str, build: Callable[[], bytes]) -> bytes:
@@ -78,6 +105,10 @@ def blob(kind: str, key: str, build: Callable[[], bytes]) -> bytes:
 def value(kind: str, key: str, shape: type[T], build: Callable[[], T]) -> T:
     """A cached value of any type that msgspec can encode."""
     return msgspec.msgpack.decode(blob(kind, key, lambda: msgspec.msgpack.encode(build())), type=shape)
+
+
+def grew_since(moment: float) -> bool:
+    return os.path.isdir(root()) and root().stat().st_mtime >= moment - 1  # noqa: PTH112 - false if unreadable
 
 
 def prune(keep_since: float) -> None:
@@ -91,5 +122,5 @@ def prune(keep_since: float) -> None:
                 # Renamed first, so that another run never finds half an entry.
                 shutil.rmtree(entry.rename(f"{entry}.{os.getpid()}.dropped"), ignore_errors=True)
                 Path(f"{entry}.lock").unlink(missing_ok=True)
-    except FileNotFoundError:
-        return  # Another run is pruning or building; the next run prunes again.
+    except OSError:
+        return  # The cache is read-only, or another run is pruning or building; the next run prunes again.

@@ -90,7 +90,8 @@ class Run:
 
     def close(self) -> None:
         self.worker.close()
-        cache.prune(keep_since=self.started - 3600)
+        if cache.grew_since(self.started):
+            cache.prune(keep_since=self.started - 3600)
 
     def everything(self) -> Results:
         try:

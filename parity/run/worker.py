@@ -1,6 +1,5 @@
 """Where the checks run: in this process, or in a child so that a crashing runtime takes down only its target."""
 
-import multiprocessing
 import os
 import signal
 from collections.abc import Callable
@@ -9,6 +8,7 @@ from multiprocessing.connection import Connection
 from multiprocessing.process import BaseProcess
 from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar
 
+from parity.core import processes
 from parity.core.errors import ParityError, one_line
 from parity.core.progress import announce, listening
 from parity.run.job import Job
@@ -64,13 +64,14 @@ class ChildWorker(Worker):
             process.join()
             self._child, code = None, process.exitcode or 0
             how = signal.Signals(-code).name if code < 0 else f"status {code}"
-            raise ParityError(f"the process that ran it crashed ({how})") from None
+            hint = "; it may have run out of memory" if how == "SIGKILL" else ""
+            raise ParityError(f"the process that ran it crashed ({how}){hint}") from None
         if message[0] == "error":
             raise message[1]
         return message[1]
 
     def _start(self) -> tuple[BaseProcess, Connection]:
-        context = multiprocessing.get_context("spawn")
+        context = processes.context()
         ours, theirs = context.Pipe()
         process = context.Process(target=_serve, args=(self.job, theirs))
         process.start()

@@ -6,6 +6,7 @@ import pytest
 
 from parity.core.errors import ParityError, one_line
 from parity.core.options import GATE_OPTIONS, OPTIONS
+from parity.core.processes import preload
 
 _OPTIONS = (*OPTIONS, *GATE_OPTIONS)
 
@@ -31,6 +32,7 @@ class _Starter:
     def pytest_configure(self, config: pytest.Config) -> None:
         if config.getoption("help") or set(self._targets).isdisjoint(config.args):
             return
+        preload("parity.run.execute", "onnxruntime")
         from parity.run.job import Job
         from parity.testing.suite import Suite
 

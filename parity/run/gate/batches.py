@@ -25,7 +25,9 @@ Network: TypeAlias = Callable[[torch.Tensor], Sequence[torch.Tensor]]
 
 _PIXELS = 32 * 640 * 640
 """In a batch."""
-_MOST_IMAGES, _MOST_READERS = 32, 12
+_MOST_IMAGES = 32
+_MOST_READERS = 6
+"""More only keep the interpreter from the thread that feeds the GPU."""
 
 
 def can_batch(measurer: "Measurer", side: Side) -> bool:
@@ -82,7 +84,11 @@ class Batches:
         stage = self._pipeline.stages["decode"]
         assert isinstance(stage, Decode)
         found = restore(nms(decode(outputs, stage), self._reference.case.nms), placements).to_host()
-        return [self._metric.keep_rows(place.source, rows) for place, rows in zip(placements, found, strict=True)]
+        kept = [self._metric.keep_rows(place.source, rows) for place, rows in zip(placements, found, strict=True)]
+        finite = torch.stack([output.flatten(1).isfinite().all(1) for output in outputs]).all(0)
+        for one, sound in zip(kept, finite.tolist(), strict=True):
+            one.spoilt = "" if sound else "engine"
+        return kept
 
     def _forward(self, images: torch.Tensor) -> Sequence[torch.Tensor]:
         return self._reference.forward_on_device({"images": images})

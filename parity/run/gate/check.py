@@ -1,6 +1,7 @@
 """Gating one target."""
 
 from collections.abc import Mapping
+from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property
 from itertools import pairwise
 from pathlib import Path
@@ -59,8 +60,9 @@ def check_gate(
     findings = []
     if accuracy.decision == "fail":
         # Under a floor alone, the reference is as much at fault as any stage.
-        fell = bool(trial.dead) or _falls(accuracy)
+        fell = bool(trial.dead or trial.spoilt) or _falls(accuracy)
         stage = max(accuracy.waterfall, key=lambda step: step.drop).stage if fell and accuracy.waterfall else STAGE
+        stage = next(iter(trial.spoilt.values()), stage)
         evidence = {"images": [image.name for image in accuracy.changed], "dead": [one.name for one in trial.dead]}
         findings = [Finding(target=plan.name, stage=stage, message=accuracy.summary, evidence=evidence)]
         if blame and fell:
@@ -87,6 +89,7 @@ class _Trial:
         self._collected = collect(measurer, [REFERENCE, measurer.side], names)
         self.right, self.results = self._collected.results.values()
         self.dead: list[DeadClass] = []
+        self.spoilt = {name: kept.spoilt for name, kept in self.results.items() if kept.spoilt}
 
     def judge(self) -> Accuracy:
         announce("scoring")
@@ -96,12 +99,18 @@ class _Trial:
         right, scores = self._score(self.results, resampled=True)
         self.dead = dead_classes(data.metric, self.right, self.results, right)
         alike = count < ENOUGH_IMAGES and sum(self.agreements.values(), Agreement()).loss <= data.case.max_drop
-        return decide(data.case, right, scores, count, self.dead, alike, labelled=data.labels is not None)
+        accuracy = decide(data.case, right, scores, count, self.dead, alike, labelled=data.labels is not None)
+        for name, stage in list(self.spoilt.items())[:1]:
+            problem = f"its {stage} gives NaN or infinity on {plural(len(self.spoilt), 'image')}, such as {name}"
+            accuracy.decision, accuracy.summary = "fail", f"{problem}; {accuracy.summary}"
+        return accuracy
 
     def _score(self, results: Mapping[str, Kept], resampled: bool) -> tuple[Scores, Scores]:
         data, weights = self.data, draw_weights(len(results)) if resampled else None
         if data.labels:
-            return data.reference_scores(self.right), data.metric.score(results, data.labels, weights)
+            with ThreadPoolExecutor(1) as pool:
+                scores = pool.submit(data.metric.score, results, data.labels, weights)
+                return data.reference_scores(self.right), scores.result()
         stakes = [data.metric.stakes(self.right[name], kept) for name, kept in results.items()]
         return unlabelled_scores(data.metric, stakes, weights)
 
@@ -122,7 +131,8 @@ class _Trial:
         """Where a dead class should be, and the images that changed most; then ordinary ones, for contrast."""
         worst = sorted(self.agreements, key=lambda name: -self.agreements[name].cost)[:4]
         ordinary = [name for name, agreement in self.agreements.items() if agreement.weight]
-        return list(dict.fromkeys([*(one.images[0] for one in self.dead[:2]), *worst, *ordinary]))[:8]
+        certain = [*list(self.spoilt)[:1], *(one.images[0] for one in self.dead[:2])]
+        return list(dict.fromkeys([*certain, *worst, *ordinary]))[:8]
 
     def waterfall(self, accuracy: Accuracy) -> list[Step]:
         """From the reference to the target, with one more stage of the target's at each step."""
@@ -141,5 +151,5 @@ class _Trial:
         if resumed := self._collected.reused[self.measurer.side]:
             notes.append(f"resumed an unfinished run, which had done {plural(resumed, 'image')}")
         if len(self.names) < ENOUGH_IMAGES:
-            notes.append(f"{plural(len(self.names), 'image')} say little of accuracy, and leave classes unseen")
+            notes.append(f"with {plural(len(self.names), 'image')}, accuracy is rough and classes go unseen")
         return notes
