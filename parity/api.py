@@ -1,7 +1,6 @@
 """The Python API. Each function takes the commands' options, and any key of a case file, as keywords."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import replace
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -12,6 +11,7 @@ from parity.core.results import Results
 if TYPE_CHECKING:
     from parity.compare.diff_results import Diff
     from parity.run.execute import Run
+    from parity.run.job import Job
 
 __all__ = [
     "InputError",
@@ -39,22 +39,18 @@ def run(model: str | Path | None = None, *, guarded: bool = False, **options: An
     crashes takes down only its own target; the calling script then needs an `if __name__ == "__main__"` guard.
     Bad input raises `InputError`; a failed check does not raise, so look at the verdict.
     """
-    from parity.run.execute import Run
+    from parity.run.gate.beside import RunWithGate
     from parity.run.job import Job
 
-    return _publish(Run(Job.of(model, **options), guarded=guarded))
+    return _publish(Job.of(model, **options), partial(RunWithGate, guarded=guarded))
 
 
 def layers(model: str | Path | None = None, *, isolate: bool = True, guarded: bool = False, **options: Any) -> Results:
     """The layer table alone; by default, of ONNX Runtime's targets."""
-    from parity.run.execute import Run
     from parity.run.job import Job
-    from parity.run.layers_only import check_layers
+    from parity.run.layers_only import LayersRun
 
-    job = Job.of(model, **options)
-    if not job.case.backend and not job.case.engine:
-        job = replace(job, options=job.options | {"backend": "onnxruntime"})
-    return _publish(Run(job, partial(check_layers, isolate=isolate), guarded))
+    return _publish(Job.of(model, **options), lambda job: LayersRun(job, isolate, guarded))
 
 
 def gate(
@@ -74,9 +70,9 @@ def gate(
     from parity.run.gate.run import GateRun
     from parity.run.job import Job
 
-    run = GateRun(Job.of(model, **options), guarded, update_baseline)
-    with summarising(run.job.out, junit, markdown) as summarise:
-        return summarise(_publish(run))
+    job = Job.of(model, **options)
+    with summarising(job.out, junit, markdown) as summarise:
+        return summarise(_publish(job, partial(GateRun, guarded=guarded, update_baseline=update_baseline)))
 
 
 def diff(
@@ -92,12 +88,12 @@ def diff(
     from parity.run.diff import DiffOptions, diff_dumps
 
     patterns = [only] if isinstance(only, str) else only
-    compare = partial(diff_dumps, Path(reference), Path(actual), DiffOptions(**options), map or {}, patterns)
+    compare = partial(diff_dumps, _path(reference), _path(actual), DiffOptions(**options), map or {}, patterns)
     if out is None:
         return compare()
     from parity.report.diff_html import publish_diff
 
-    return publish_diff(compare, Path(out))
+    return publish_diff(compare, _path(out))
 
 
 def repair(
@@ -111,7 +107,8 @@ def repair(
     from parity.run.repair import RepairRun
     from parity.run.repair_check import check_repair
 
-    return _publish(RepairRun(Job.of(model, **options), check_repair, guarded, ort_defaults=ort_defaults))
+    start = partial(RepairRun, check=check_repair, guarded=guarded, ort_defaults=ort_defaults)
+    return _publish(Job.of(model, **options), start)
 
 
 def study(model: str | Path | None = None, *, guarded: bool = False, **options: Any) -> Results:
@@ -120,14 +117,14 @@ def study(model: str | Path | None = None, *, guarded: bool = False, **options: 
     from parity.run.repair import RepairRun
     from parity.run.repair_workshop import check_study
 
-    return _publish(RepairRun(Job.of(model, **options), check_study, guarded))
+    return _publish(Job.of(model, **options), partial(RepairRun, check=check_study, guarded=guarded))
 
 
 def init(weights: str | Path, out: str | Path | None = None, **options: Any) -> Path:
     """Write a commented case file for a model, at `out` or as `<weights>.toml`. Never replaces a file."""
     from parity.run.init import write_case
 
-    return write_case(str(weights), Path(out) if out else None, **options)
+    return write_case(str(weights), _path(out) if out else None, **options)
 
 
 def inputs(model: str | Path | None = None, **options: Any) -> tuple[Path, str]:
@@ -152,7 +149,8 @@ def load_results(path: str | Path) -> Results:
     """Read a results.json, or the one in a folder."""
     from parity.io.results import read_results
 
-    return read_results(Path(path, "results.json") if Path(path).is_dir() else Path(path))
+    path = _path(path)
+    return read_results(path / "results.json" if path.is_dir() else path)
 
 
 def report(path: str | Path, out: str | Path | None = None) -> Path:
@@ -160,8 +158,8 @@ def report(path: str | Path, out: str | Path | None = None) -> Path:
     from parity.io.out import OutFolder
     from parity.report.html import write_html
 
-    results = load_results(path)
-    page = OutFolder(Path(out) if out else Path(path) if Path(path).is_dir() else Path(path).parent).claim("index.html")
+    results, path = load_results(path), _path(path)
+    page = OutFolder(_path(out) if out else path if path.is_dir() else path.parent).claim("index.html")
     write_html(results, page)
     return page
 
@@ -173,10 +171,15 @@ def doctor() -> list[tuple[str, bool, str]]:
     return examine_machine()
 
 
-def _publish(run: "Run") -> Results:
+def _path(given: str | Path) -> Path:
+    return Path(given).expanduser()
+
+
+def _publish(job: "Job", start: "Callable[[Job], Run]") -> Results:
+    """The last result is withdrawn before anything can be refused."""
     from parity.report.publish import publish, publishing
 
-    with publishing(run.job.out, run.job.case.name):
-        results = run.everything()
-        publish(results, run.job.out)
+    with publishing(job.out, job.name):
+        results = start(job).everything()
+        publish(results, job.out)
     return results

@@ -33,9 +33,9 @@ def diff(
     score: Annotated[float | None, _option("X", "How far a detection's score may change.")] = None,
     shape: Annotated[str | None, _option("1x84x8400", "The shape of headerless files.")] = None,
     dtype: Annotated[str | None, _option("TYPE", "The element type of headerless files, such as fp16.")] = None,
-    out: Annotated[Path | None, _option("DIR", "Write index.html and results.json here.")] = None,
+    out: Annotated[Path | None, _option("FOLDER", "Write index.html and results.json here.")] = None,
 ) -> None:
-    """Compare two dump files or folders. Needs no model."""
+    """Compare two dump files or folders, with no model."""
     from parity import api
     from parity.report.diff_terminal import show_diff
 
@@ -64,7 +64,7 @@ def _pairs(given: str) -> dict[str, str]:
     if "=" in given and not Path(given).is_file():
         old, _, new = given.partition("=")
         return {old.strip(): new.strip()}
-    text = read_text(Path(given))
+    text = read_text(Path(given).expanduser())
     try:
         pairs = json.loads(text, object_pairs_hook=unique)
     except (ValueError, InputError) as error:

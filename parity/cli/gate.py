@@ -5,14 +5,20 @@ from typing import Annotated, Any
 
 import typer
 
-from parity.cli.shared import conclude, with_case_options, work
+from parity.cli.shared import TARGET_OPTIONS, conclude, with_case_options, work
 from parity.core.errors import InputError
 from parity.core.options import GATE_OPTIONS
 
 _HELP = {option.name: option.help for option in GATE_OPTIONS}
 
 
-@with_case_options
+@with_case_options(
+    *TARGET_OPTIONS,
+    "dumps",
+    "labels",
+    max_drop="The accuracy that a target may lose. Default: 0.01.",
+    out="Gets index.html, results.json, junit.xml and summary.md. Default: reports/<case>.",
+)
 def gate(
     baseline: Annotated[str | None, typer.Option(metavar="FILE", help=_HELP["baseline"])] = None,
     update_baseline: Annotated[bool, typer.Option("--update-baseline", help=_HELP["update_baseline"])] = False,
@@ -32,7 +38,7 @@ def gate(
     markdown: Annotated[Path | None, typer.Option(metavar="FILE", help="Write OUT/summary.md here too.")] = None,
     **options: Any,
 ) -> None:
-    """Measure each target's accuracy over a data set, and fail if it drops by more than --max-drop."""
+    """Fail if accuracy on a data set drops by more than --max-drop."""
     from parity import api
     from parity.report.gate import show_gate
 

@@ -5,9 +5,9 @@ from typing import Any
 from parity.cli.shared import console, with_case_options
 
 
-@with_case_options
+@with_case_options(onnx="Name the inputs as this file does.", out="Gets inputs/. Default: reports/<case>.")
 def inputs(**options: Any) -> None:
-    """Write each stage's reference tensors, for cnpy and trtexec --loadInputs."""
+    """Write each stage's reference tensors, for cnpy and trtexec."""
     from parity import api
     from parity.report.terminal import plain
 
@@ -17,7 +17,7 @@ def inputs(**options: Any) -> None:
     )
 
 
-@with_case_options
+@with_case_options(out="Gets probes/. Default: reports/<case>.")
 def probes(**options: Any) -> None:
     """Write images that bring out the faults which plain photos hide."""
     from parity import api

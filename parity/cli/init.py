@@ -19,7 +19,7 @@ def init(
     imgsz: Annotated[str | None, typer.Option(metavar="SIZE", help=_HELP["imgsz"])] = None,
     trust: Annotated[bool, typer.Option("--trust", help=_HELP["trust"])] = False,
 ) -> None:
-    """Write a commented case file, with the family, size and classes read from the model."""
+    """Write a case file, with what a model tells of itself."""
     from parity import api
 
     typer.echo(api.init(weights, out, model=model, images=images, labels=labels, imgsz=imgsz, trust=trust))

@@ -9,14 +9,15 @@ import typer
 
 from parity.cli.diff import diff
 from parity.cli.gate import gate
-from parity.cli.init import init
 from parity.cli.handouts import inputs, probes
+from parity.cli.init import init
 from parity.cli.repair import repair, study
-from parity.cli.shared import conclude, console, with_case_options, work
+from parity.cli.shared import TARGET_OPTIONS, conclude, console, with_case_options, work
 from parity.core.errors import ParityError, one_line
 
 app = typer.Typer(
     help="Tells you why a model is worse in production than in PyTorch.\n\n"
+    "To see it work offline: parity repair --ort-defaults\n\n"
     "Exit status: 0 pass, 1 a parity failure, 2 bad input or nothing compared.",
     no_args_is_help=True,
     add_completion=False,
@@ -26,7 +27,7 @@ app = typer.Typer(
 
 
 @app.command()
-@with_case_options
+@with_case_options(*TARGET_OPTIONS, "dumps", "labels", "max_drop")
 def run(**options: Any) -> None:
     """Check every stage of every target against the reference."""
     from parity import api
@@ -35,9 +36,9 @@ def run(**options: Any) -> None:
 
 
 @app.command()
-@with_case_options
+@with_case_options(*TARGET_OPTIONS, backend="Comma list of onnxruntime (the default), tensorrt, cuda.")
 def layers(
-    isolate: Annotated[bool, typer.Option(help="Measure each layer's own error too.")] = True,
+    no_isolate: Annotated[bool, typer.Option("--no-isolate", help="Skip each layer's own error; quicker.")] = False,
     top: Annotated[int, typer.Option(min=0, metavar="N", help="Layers to print; 0 for all.")] = 12,
     **options: Any,
 ) -> None:
@@ -45,17 +46,12 @@ def layers(
     from parity import api
     from parity.report.terminal import show_layers
 
-    results = work(api.layers, isolate=isolate, **options)
+    results = work(api.layers, isolate=not no_isolate, **options)
     conclude(results, options, lambda screen: show_layers(screen, results, top))
 
 
-app.command()(diff)
-app.command()(init)
-app.command()(gate)
-app.command()(inputs)
-app.command()(probes)
-app.command()(repair)
-app.command()(study)
+for command in (repair, study, gate, diff, inputs, probes, init):
+    app.command()(command)
 
 
 @app.command()

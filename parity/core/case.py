@@ -10,6 +10,9 @@ Fraction: TypeAlias = Annotated[float, Meta(ge=0, le=1)]
 Count: TypeAlias = Annotated[int, Meta(ge=1)]
 Side: TypeAlias = Annotated[int, Meta(ge=1, le=16384)]
 
+MAX_INPUT_PIXELS = 36_000_000
+"""Holds an 8K frame. Past it, a size is a slip of the keyboard that would fill the memory."""
+
 PRECISIONS: tuple[Precision, ...] = get_args(Precision)
 QUANTISED: tuple[Precision, ...] = ("int8", "fp8")
 """Precisions that need calibrated scales."""
@@ -131,3 +134,7 @@ class Case(Table, frozen=True):
     shapes: ShapeSettings | None = None
     tensorrt: TensorRTSettings = TensorRTSettings()
     gate: GateSettings = field(default_factory=GateSettings)
+
+    def __post_init__(self) -> None:
+        if self.imgsz and self.imgsz[0] * self.imgsz[1] > MAX_INPUT_PIXELS:
+            raise ValueError("imgsz {}x{} is past the limit of {:,} pixels".format(*self.imgsz, MAX_INPUT_PIXELS))

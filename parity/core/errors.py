@@ -26,5 +26,7 @@ def unknown(what: str, given: str, valid: Iterable[str]) -> InputError:
 
 def one_line(error: BaseException) -> str:
     """An error's text, fit for a line of a report. Foreign errors keep their type's name."""
+    if isinstance(error, OSError) and error.filename and error.strerror:
+        return f"{error.filename}: {error.strerror}"
     text = " ".join(str(error).split())
     return text if isinstance(error, ParityError) else f"{type(error).__name__}: {text[:400]}"

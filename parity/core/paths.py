@@ -6,6 +6,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+from parity.core.errors import ParityError
+
 _PACKAGE = Path(__file__).resolve().parent.parent
 
 
@@ -16,15 +18,27 @@ def resource(name: str) -> Path:
 
 
 @contextmanager
+def writing(what: object, advice: str = "") -> Iterator[None]:
+    """Name what could not be written, which the error of a full disk does not."""
+    try:
+        yield
+    except OSError as error:
+        # NumPy reports a full disk with a count of items, and no error number.
+        cause = error.strerror or f"{error}; is the disk full?"
+        raise ParityError(f"{what}: cannot be written ({cause}){advice}") from error
+
+
+@contextmanager
 def atomic(path: Path) -> Iterator[Path]:
     """Yield a scratch path with `path`'s suffix, which replaces `path` only if the block completes."""
-    path.parent.mkdir(parents=True, exist_ok=True)
     scratch = path.with_name(f".{os.getpid()}-{uuid.uuid4().hex[:8]}{path.suffix}")
-    try:
-        yield scratch
-        scratch.replace(path)
-    finally:
-        scratch.unlink(missing_ok=True)
+    with writing(path):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            yield scratch
+            scratch.replace(path)
+        finally:
+            scratch.unlink(missing_ok=True)
 
 
 def write_atomically(path: Path, content: bytes) -> None:

@@ -45,6 +45,8 @@ class Graph:
 
     @classmethod
     def load(cls, path: Path) -> "Graph":
+        if not path.exists():
+            raise InputError(f"{path}: no such file")
         try:
             model = onnx.load(path, format="protobuf")
         except (OSError, DecodeError, ValueError, onnx.checker.ValidationError) as error:

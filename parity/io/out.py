@@ -6,6 +6,7 @@ import os
 from pathlib import Path
 
 from parity.core.errors import InputError
+from parity.core.paths import write_atomically, writing
 
 _LEDGER = ".parity-files"
 
@@ -23,14 +24,14 @@ class OutFolder:
     def claim(self, name: str) -> Path:
         """The path to write `name` to. Refuses if somebody else's file is there."""
         path = self.root / name
-        if name not in self._ours:
-            if os.path.lexists(path) and name not in self._read_ledger():
-                raise InputError(f"{path} exists and Parity did not write it; move it, or choose another --out")
+        if name not in self._ours and os.path.lexists(path) and name not in self._read_ledger():
+            raise InputError(f"{path} exists and Parity did not write it; move it, or choose another --out")
+        with writing(self.root):
             path.parent.mkdir(parents=True, exist_ok=True)
-            with self._ledger.open("a") as ledger:
-                ledger.write(json.dumps(name) + "\n")
-            self._ours.add(name)
-        path.parent.mkdir(parents=True, exist_ok=True)
+            if name not in self._ours:
+                with self._ledger.open("a") as ledger:
+                    ledger.write("\n" + json.dumps(name))  # First, in case a full disk cut the last line short.
+                self._ours.add(name)
         return path
 
     def holds(self, prefix: str, path: Path) -> bool:
@@ -49,7 +50,7 @@ class OutFolder:
             with contextlib.suppress(OSError):
                 (self.root / folder).rmdir()
         self._ours -= stale
-        self._ledger.write_text("".join(json.dumps(name) + "\n" for name in sorted(self._ours)))
+        write_atomically(self._ledger, "\n".join(map(json.dumps, sorted(self._ours))).encode())
 
     def _read_ledger(self) -> set[str]:
         names = set()

@@ -12,6 +12,8 @@ from parity.core.errors import InputError, one_line
 from parity.core.tensors import Array, Sample
 from parity.io.text import read_text
 
+_ARCHIVES = (".zip", ".tar", ".gz", ".tgz", ".7z", ".rar")
+
 
 class Samples(Sequence[Sample]):
     """Files under unique names, each read when it is asked for."""
@@ -52,14 +54,23 @@ def _expand(source: Path, suffixes: Collection[str]) -> list[Path]:
     if source.is_dir():
         return _in_folder(source, suffixes)
     if not source.exists():
-        if matches := glob.glob(str(source), recursive=True):  # noqa: PTH207 - the pattern may be absolute
-            return [path for path in map(Path, matches) if path.suffix.lower() in suffixes and path.is_file()]
+        if matches := _matches(source):
+            return [path for path in matches if path.suffix.lower() in suffixes and path.is_file()]
         raise InputError(f"{source}: no such file or folder")
     if suffix in suffixes:
         return [source]
     if suffix in (".yaml", ".yml"):
         return [path for part in _validation_split(source) for path in _expand(part, suffixes)]
+    if suffix in _ARCHIVES:
+        raise InputError(f"{source}: is an archive; unpack it, and give its folder")
     return _listed(source, suffixes)
+
+
+def _matches(pattern: Path) -> list[Path]:
+    """A folder that exists is taken as it is spelled, though its name may hold brackets."""
+    base = next((folder for folder in pattern.parents if folder.is_dir()), Path())
+    found = glob.glob(str(pattern.relative_to(base)), root_dir=base, recursive=True)  # noqa: PTH207 - skips hidden files
+    return [base / name for name in found]
 
 
 def _in_folder(folder: Path, suffixes: Collection[str]) -> list[Path]:
@@ -73,6 +84,7 @@ def _listed(file: Path, suffixes: Collection[str]) -> list[Path]:
     paths = []
     for number, line in enumerate(read_text(file).splitlines(), 1):
         entry = line.strip().strip('"').replace("\\", "/")
+        entry = os.path.expanduser(entry)  # noqa: PTH111 - `Path` would refuse `~a.jpg`
         if entry and not entry.startswith("#"):
             path = next((path for path in (file.parent / entry, Path(entry)) if os.path.isfile(path)), None)  # noqa: PTH113
             if path is None or path.suffix.lower() not in suffixes:
@@ -97,8 +109,8 @@ def read_data_set(file: Path) -> dict[str, Any]:
 def _validation_split(file: Path) -> list[Path]:
     """`path` may be relative to the file, to the folder that holds the data set, or to the working folder."""
     content = read_data_set(file)
-    root = str(content.get("path") or "").replace("\\", "/")
-    bases = file.parent / root, file.parent.parent / root, Path(root), file.parent
+    root = Path(str(content.get("path") or "").replace("\\", "/")).expanduser()
+    bases = file.parent / root, file.parent.parent / root, root, file.parent
     found = []
     for entry in content["val"] if isinstance(content["val"], list) else [content["val"]]:
         entry = str(entry).replace("\\", "/")

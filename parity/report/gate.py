@@ -3,13 +3,11 @@
 from collections.abc import Iterator
 from xml.etree.ElementTree import Element, SubElement, indent, tostring
 
-from rich import box
 from rich.console import Console
-from rich.table import Table
 
 from parity.core.accuracy import Accuracy, Figure
 from parity.core.results import Results, Target
-from parity.report.terminal import finding_title, plain
+from parity.report.terminal import finding_title, plain, ruled_table
 
 COLUMNS = "target", "figure", "reference", "value", "drop", "interval"
 
@@ -44,14 +42,14 @@ def show_gate(console: Console, results: Results) -> None:
     gated = [(target, target.accuracy) for target in results.targets if target.accuracy]
     if not gated:
         return
-    table = Table(*COLUMNS, box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
+    table = ruled_table(*COLUMNS)
     for column in table.columns:
         column.overflow = "fold"
     for target, accuracy in gated:
         for place, figure in enumerate(accuracy.figures):
             name = "" if place else target.name + ("*" if target.emulated else "")
             table.add_row(plain(name), *(plain(cell, _STYLES.get(figure.decision or "", "")) for cell in cells(figure)))
-    console.print(table)
+    console.print("", table, sep="\n")
     for target, accuracy in gated:
         for remark in remarks(accuracy):
             console.print(plain(f"{target.name}: {remark}"), soft_wrap=True)

@@ -1,7 +1,7 @@
 """Writing the gate's files for CI: junit.xml and summary.md."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from parity.core.errors import ParityError, one_line
@@ -26,6 +26,9 @@ def summarising(
                 write_atomically(Path(path).expanduser(), content)
         return results
 
+    for path, _ in files:  # Removed first, which works on a full disk too.
+        with suppress(OSError):
+            path.unlink()
     summarise(Results(verdict="error", reason="the run did not finish"))
     try:
         yield summarise

@@ -53,7 +53,7 @@ def show_repair(console: Console, repair: Repair, study: Study | None, out: Path
     if repair.after:
         style = "bold green" if repair.met else "bold red"
         console.print("", plain(f"After: {_figures(repair.after)}", style), plain(repair.summary, style), sep="\n")
-    console.print(plain(f"Wrote {out / 'repaired.onnx'}, and {out / 'keep_float.*'} for other tools"), soft_wrap=True)
+    console.print(plain(f"Wrote {out / 'repaired.onnx'}, and keep_float.* for other tools"), soft_wrap=True)
 
 
 def _figures(check: Verification) -> str:

@@ -17,6 +17,10 @@ from parity.core.stats import Stats
 
 _STYLES = {"pass": "green", "fail": "bold red", "error": "bold yellow", "skip": "dim"}
 _FINDINGS_SHOWN = 6
+_LAYER_LEGEND = (
+    "SNR: in dB, higher is better, with the error of all earlier layers; alone: the layer's own, on exact inputs; "
+    "max, mean: of the error; ch: the worst channel"
+)
 
 
 def plain(text: object, style: str = "") -> Text:
@@ -50,12 +54,15 @@ def show_results(
     if details:
         details(console)
     ran = [target for target in results.targets if target.status != "skip" and target.device]
-    if ran:
-        console.print(_matrix(results, ran))
+    if ran and not results.repair:
+        _show_matrix(console, results, ran)
+    absent: dict[tuple[str, str], list[str]] = {}
     for target in results.targets:
-        if target.reason:
-            word = "skipped" if target.status == "skip" else "error"
-            console.print(plain(f"{target.name} {word}: {target.reason}", _STYLES[target.status]), soft_wrap=True)
+        if target.reason and not results.reason.endswith(target.reason):  # The last lines have that one.
+            absent.setdefault((target.status, target.reason), []).append(target.name)
+    for (status, why), names in absent.items():
+        word = "skipped" if status == "skip" else "error"
+        console.print(plain(f"{', '.join(names)} {word}: {why}", _STYLES[status]), soft_wrap=True)
     for note in (*results.notes, *_notes(ran)):
         console.print(plain(note, "dim"), soft_wrap=True)
     for number, finding in enumerate(results.findings[:_FINDINGS_SHOWN], 1):
@@ -63,17 +70,20 @@ def show_results(
     if len(results.findings) > _FINDINGS_SHOWN:
         console.print(f"... and {len(results.findings) - _FINDINGS_SHOWN} more in the report")
     verdict = plain(f"{results.verdict.upper()}", f"bold {_STYLES[results.verdict]}")
-    verdict += plain(f": {results.reason}" if results.reason else "")
     verdict += plain(
         f" in {results.provenance.seconds:.1f} s" + (f"; see {out / 'index.html'}" if out else ""), "not bold default"
     )
-    console.print("", verdict, sep="\n", soft_wrap=True)
+    reason = [plain(f"error: {results.reason}", _STYLES["error"])] if results.reason else []
+    console.print("", *reason, verdict, sep="\n", soft_wrap=True)
 
 
-def _matrix(results: Results, targets: list[Target]) -> Table:
-    table = Table(
-        "target", *results.stages, "layers", "loss", box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True
-    )
+def ruled_table(*headers: str) -> Table:
+    """With one space between columns, so that a pipeline's stages or a layer's name fit in 80."""
+    return Table(*headers, box=box.SIMPLE_HEAD, show_edge=False, padding=0)
+
+
+def _show_matrix(console: Console, results: Results, targets: list[Target]) -> None:
+    table = ruled_table("target", *results.stages, "layers", "loss")
     table.columns[0].no_wrap = True
     for target in targets:
         statuses = {stage.name: stage.status for stage in target.stages}
@@ -81,7 +91,10 @@ def _matrix(results: Results, targets: list[Target]) -> Table:
         layers = f"{target.coverage.compared}/{target.coverage.tensors}" if target.coverage else "-"
         loss = f"{target.agreement.loss:.1%}" if target.agreement else "-"
         table.add_row(plain(target.name + ("*" if target.emulated else "")), *cells, layers, loss)
-    return table
+    console.print("", table, sep="\n")
+    if any(target.agreement for target in targets):
+        console.print(plain("loss: how far the results are from the reference's; not a drop in accuracy", "dim"))
+    console.print()
 
 
 def _notes(targets: list[Target]) -> Iterator[str]:
@@ -108,17 +121,17 @@ def show_layers(console: Console, results: Results, top: int) -> None:
     """Each target's `top` layers with the most error, the wrong ones first, in the network's order. 0 shows all."""
     for target in results.targets:
         if target.layers:
-            console.print(_layer_table(target, top))
+            console.print("", _layer_table(target, top), sep="\n")
+    if any(target.layers for target in results.targets):
+        console.print(plain(_LAYER_LEGEND, "dim"))
 
 
 def _layer_table(target: Target, top: int) -> Table:
     ranked = sorted(target.layers, key=lambda layer: (not layer.wrong, -_error(layer)))
     shown = {id(layer) for layer in ranked[: top or None]}
-    title = plain(f"{target.name}: {len(shown)} of {len(target.layers)} layers", "bold")
-    headers = "layer", "SNR dB", "alone dB", "max", "mean", "cosine", "non-finite", "channel"
-    table = Table(
-        *headers, title=title, title_justify="left", box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True
-    )
+    which = "all" if len(shown) == len(target.layers) else f"the worst {len(shown)} of"
+    table = ruled_table("layer", "SNR", "alone", "max", "mean", "cosine", "NaN/inf", "ch")
+    table.title, table.title_justify = plain(f"{target.name}: {which} {len(target.layers)} layers", "bold"), "left"
     table.columns[0].overflow = "fold"
     for column in table.columns[1:]:
         column.justify, column.no_wrap = "right", True

@@ -6,7 +6,7 @@ from parity.families.base import Family
 from parity.io.calibration_cache import is_cache
 from parity.io.samples import Samples
 
-DEMO_SCENES = 16
+DEMO_SCENES, MOST_SCENES = 8, 10_000
 
 
 def all_samples(case: Case, family: Family) -> Samples:
@@ -14,6 +14,8 @@ def all_samples(case: Case, family: Family) -> Samples:
     if case.images is not None:
         return family.find_samples(case.images)
     if case.weights is None and not (case.onnx or case.engine):
+        if (count := max(case.limit or 0, case.calibration_count)) > MOST_SCENES:
+            raise InputError(f"{count:,} scenes are more than the {MOST_SCENES:,} that Parity generates; lower --limit")
         return family.find_samples(str(family.demo_scenes("val", max(DEMO_SCENES, case.limit or 0)) / "images"))
     if case.weights is None:
         raise InputError("give --weights, the model that this deployment was made from, and --images")

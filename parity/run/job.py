@@ -1,6 +1,7 @@
 """What the user asked for: a family's defaults, a case file and options, merged into a case."""
 
 import contextlib
+import os
 import re
 import tomllib
 from collections.abc import Callable
@@ -39,14 +40,15 @@ class Job:
         """Options that are `None` are not given."""
         given: Settings = {key: str(value) if isinstance(value, Path) else value for key, value in options.items()}
         given = {key: value for key, value in given.items() if value is not None}
+        given |= {key: _at_home(given[key]) for key in (*_PATH_KEYS, "weights") if isinstance(given.get(key), str)}
         module = None if isinstance(given.get("weights", ""), str) else given["weights"]
         if module is not None:
             given["weights"] = type(module).__name__
         candidates = given.get("candidates", {})
         functions = {stage: function for stage, function in candidates.items() if callable(function)}
         if candidates:
-            given["candidates"] = {stage: getattr(code, "__name__", str(code)) for stage, code in candidates.items()}
-        return cls(str(model or _default_model(given.get("images"))), given, command, module, functions)
+            given["candidates"] = {key: getattr(code, "__name__", _at_home(code)) for key, code in candidates.items()}
+        return cls(_at_home(model or _default_model(given.get("images"))), given, command, module, functions)
 
     @cached_property
     def settings(self) -> Settings:
@@ -78,8 +80,25 @@ class Job:
         return Job(model, _anchored(self.options, Path.cwd()), self.command, self.module, self.functions)
 
     @property
+    def name(self) -> str:
+        return str(self._known("name") or Path(self.model).stem)
+
+    @property
     def out(self) -> Path:
-        return Path(self.case.out or Path("reports", self.case.name)).expanduser()
+        return Path(str(self._known("out") or Path("reports", self.name)))
+
+    def _known(self, key: str) -> Any:
+        """A setting even of an unusable case, whose run must still withdraw the last run's result."""
+        with contextlib.suppress(InputError):
+            return self.settings.get(key)
+        with contextlib.suppress(InputError, TypeError, AttributeError):
+            return merge(_anchored(read_case_file(Path(self.model)), Path(self.model).parent), self.options).get(key)
+        return self.options.get(key)
+
+
+def _at_home(path: object) -> str:
+    """A shell leaves the `~` in `--out=~/reports` as it is."""
+    return os.path.expanduser(str(path))  # noqa: PTH111 - `Path` would drop a final slash, and refuse `~notes.txt`
 
 
 def _default_model(images: str | None) -> str:
@@ -113,7 +132,7 @@ def _anchored(written: Settings, folder: Path) -> Settings:
     """A case file's paths are relative to the file."""
 
     def path(text: str) -> str:
-        return str(folder / Path(text.replace("\\", "/")).expanduser())
+        return str(folder / _at_home(text.replace("\\", "/")))
 
     def path_or_name(text: str) -> str:  # It may name a module, or weights to download.
         if text.startswith("pycuda:"):
@@ -133,16 +152,22 @@ def _anchored(written: Settings, folder: Path) -> Settings:
 
 def _convert(settings: Settings, where: str) -> Case:
     settings = dict(settings)
+    # As from `--onnx "$MODEL"` with no such variable: taken as not given, it would check something else, and pass.
+    if empty := [key for key, value in settings.items() if value == ""]:
+        raise InputError(f"{where}{empty[0]} is empty; give it a value, or leave it out")
     for key in ("backend", "precision"):
         if isinstance(settings.get(key), str):
             settings[key] = re.findall(r"[^,;\s]+", settings[key])
     if isinstance(size := settings.get("imgsz"), str | int):
         sides = re.split(r"\s*[xX, ]\s*", str(size).strip())
+        if len(sides) > 2 or not all(side.isdecimal() for side in sides):
+            raise InputError(f"{where}imgsz {size!r} is not like 640 or 384x640")
         settings["imgsz"] = sides * 2 if len(sides) == 1 else sides
     try:
         return msgspec.convert(_spelled(settings, inspect.type_info(Case), "key"), Case, strict=False)
     except (msgspec.ValidationError, InputError) as error:
-        raise InputError(where + str(error).replace("`$.", "`")) from error
+        message = re.sub(r"E(xpected .*) - at `\$\.(.*)`", r"\2: e\1", str(error))
+        raise InputError(where + message.replace("`$.", "`")) from error
 
 
 def _spelled(value: Any, shape: inspect.Type, what: str) -> Any:

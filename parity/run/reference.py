@@ -154,15 +154,18 @@ class Reference:
         def save(folder: Path) -> None:
             np.savez(folder / "outputs.npz", allow_pickle=False, **self.forward(feeds))
 
-        with np.load(
-            cache.folder("outputs", cache.digest(self.weights.key, *feeds.values()), save) / "outputs.npz"
-        ) as stored:
+        key = cache.digest(self.weights.key, *feeds, *feeds.values())  # Names too: they say which input is which.
+        with np.load(cache.folder("outputs", key, save) / "outputs.npz") as stored:
             return dict(stored)
 
     def forward(self, feeds: Tensors) -> Tensors:
         """Run the reference network in strict FP32."""
         if self.weights.graph:
-            return self.float_session.run(self.graph_feeds(feeds))
+            feeds = self.graph_feeds(feeds)
+            for spec in self.graph.inputs:
+                if spec.shape and spec.name in feeds and not spec.accepts(shape := feeds[spec.name].shape):
+                    raise InputError(f"{self.case.weights} takes an input of {list(spec.shape)}, not {list(shape)}")
+            return self.float_session.run(feeds)
         run = self._forward
         try:
             return {f"output{index}": to_numpy(tensor) for index, tensor in enumerate(run(feeds))}

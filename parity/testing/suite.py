@@ -37,22 +37,23 @@ class Suite:
     """The plugin for one run. Each target is checked once, by whichever process first needs it."""
 
     def __init__(self, config: pytest.Config, job: Job, update_baseline: bool = False) -> None:
-        self._run = Run(job, guarded=True)
-        self.plans = self._run.plans
-        self.gate = gate_beside(self._run, update_baseline)
         self._config = config
         self._results: Results | None = None
         self._controls = not hasattr(config, "workerinput") and not config.getoption("collectonly")
         self._outcomes: dict[str, Outcome | str] = {}
         self._held = ExitStack()
         config.add_cleanup(self._held.close)
+        if self._controls:  # The last result is withdrawn before anything can be refused.
+            self._held.enter_context(publishing(job.out, job.name))
+        self._run = Run(job, guarded=True)
+        self.plans = self._run.plans
+        self.gate = gate_beside(self._run, update_baseline)
         config.addinivalue_line("markers", "xdist_group(name): items that pytest-xdist runs on one worker")
         if hasattr(config, "workerinput"):
             config.option.loadgroup = config.option.loadgroup or config.workerinput["parity_groups"]
         elif getattr(config.option, "dist", "no") == "load":
             config.option.dist = "loadgroup"
         if self._controls:
-            self._held.enter_context(publishing(job.out, job.case.name))
             self._run.clear()
             os.environ[_SHARED_FOLDER] = self._held.enter_context(tempfile.TemporaryDirectory(prefix="parity-"))
 
@@ -134,7 +135,10 @@ class Suite:
                 results.notes.append(f"not run: {', '.join(left_out)}")
             if results.verdict == "pass" and exitstatus and left_out:
                 results.verdict, results.reason = "error", "the run stopped before it had checked every target"
-        publish(results, self._run.job.out)
+        try:
+            publish(results, self._run.job.out)
+        except ParityError as error:
+            results.verdict, results.reason = "error", one_line(error)
         self._results = results
         if results.verdict != "pass" and not exitstatus:  # Everything was skipped, or the failing item deselected.
             session.exitstatus = pytest.ExitCode.TESTS_FAILED

@@ -1,6 +1,7 @@
-"""The gate as one more check of each target in a plain run, as pytest has it."""
+"""The gate as one more check of each target in a plain run."""
 
-from functools import partial
+from collections.abc import Iterable
+from functools import cached_property, partial
 
 from parity.core.accuracy import STAGE
 from parity.core.errors import ParityError, one_line
@@ -14,6 +15,27 @@ from parity.run.gate.shards import collect
 from parity.run.plan import TargetPlan
 from parity.run.reference import Reference
 from parity.run.target import Outcome
+
+
+class RunWithGate(Run):
+    """A plain run, and the gate too where it is asked for."""
+
+    @cached_property
+    def _gate(self) -> "GateBeside | None":
+        return gate_beside(self, update_baseline=False)
+
+    def describe(self) -> Results:
+        results = super().describe()
+        results.notes += self.worker.run(label_notes) if self._gate else []
+        return results
+
+    def check(self, plan: TargetPlan) -> Outcome:
+        checked = super().check(plan)
+        return self._gate.check_after(plan, checked, "") if self._gate else checked
+
+    def finish(self, results: Results, outcomes: Iterable[Outcome]) -> Results:
+        results = super().finish(results, outcomes)
+        return self._gate.conclude(results) if self._gate else results
 
 
 class GateBeside(GateRun):
@@ -58,7 +80,8 @@ class GateBeside(GateRun):
 def gate_beside(run: Run, update_baseline: bool) -> GateBeside | None:
     """Only where it is asked for: a data set YAML as `--images` is not enough."""
     case = run.job.case
-    return GateBeside(run, update_baseline) if case.labels or case.baseline or update_baseline else None
+    asked = case.labels or case.baseline or update_baseline or "max_drop" in run.job.options
+    return GateBeside(run, update_baseline) if asked else None
 
 
 def _run_reference(reference: Reference) -> None:
