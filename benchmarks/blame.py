@@ -1,4 +1,4 @@
-"""Blame's speed and its hit rate on YOLOv8n: `python benchmarks/blame.py speed|planted`, with PARITY_TEST_DATA set.
+"""Blame's speed and its hit rate on YOLOv8n: `python -m benchmarks.blame speed|planted`, with PARITY_TEST_DATA set.
 
 speed    Blame on ONNX Runtime's default INT8, and the ranking against a sweep that replays the whole graph once for
          each site. The sweep is timed on a random sample of the sites unless --whole-sweep is given.

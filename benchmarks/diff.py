@@ -1,4 +1,4 @@
-"""`parity diff`, whole process, on two small files and on two large ones: `python benchmarks/diff.py [GB]`.
+"""`parity diff`, whole process, on two small files and on two large ones: `python -m benchmarks.diff [GB]`.
 
 Files are in the page cache, and Parity's kernel in its cache. The peer is `np.testing.assert_allclose` with loading.
 """

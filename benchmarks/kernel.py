@@ -1,4 +1,4 @@
-"""The statistics kernel against a plain read of both arrays: `python benchmarks/kernel.py`.
+"""The statistics kernel against a plain read of both arrays: `python -m benchmarks.kernel`.
 
 The plain read is NumPy's vectorised integer maximum over the same bytes, the fastest pass that NumPy has.
 """
