@@ -26,6 +26,8 @@ class Kept(Struct, array_like=True, gc=False):
     """Rows of float32, which mean what the metric says."""
     blobs: tuple[bytes, ...] = ()
     """Compressed masks."""
+    spoilt: str = ""
+    """The first stage whose output was NaN or infinite. A metric cannot see that: such a score is no detection."""
 
     @classmethod
     def of(cls, size: tuple[int, int], rows: Array, blobs: Sequence[bytes] = ()) -> "Kept":

@@ -77,6 +77,18 @@ def first(tensors: Tensors) -> Array:
     return next(iter(tensors.values()))
 
 
+def all_finite(tensors: Tensors) -> bool:
+    return all(np.isfinite(array).all() for array in tensors.values())
+
+
+def as_floats(tensors: Tensors) -> Tensors:
+    return {name: array.astype(np.float32, copy=False) for name, array in tensors.items()}
+
+
+def specs_of(tensors: Tensors) -> tuple[TensorSpec, ...]:
+    return tuple(TensorSpec(name, array.dtype.name, array.shape) for name, array in tensors.items())
+
+
 def to_numpy(tensor: DeviceArray) -> Array:
     """A host array. Torch's BF16 and FP8, which NumPy lacks, widen to float32."""
     if isinstance(tensor, np.ndarray):

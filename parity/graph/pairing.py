@@ -5,25 +5,26 @@ A fault spoils every value after it, and an exporter changes names and structure
 1. The same operator, written the same way, on inputs that are paired: the same function, whatever the values.
 2. The same sampled values, each side the other's closest.
 3. Nearly the same weights.
-4. The same operator and shape on paired inputs, written differently: where a fault lies.
+4. The same operator and shape on paired inputs, written differently or reordered: where a fault lies.
+5. The graph's output, so that a fault among the last nodes still lies between two pairs.
 
 A tensor that none of these pairs is reported as unmatched.
 """
 
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Container, Mapping
 from functools import cached_property
 
 from msgspec import Struct
 
 from parity.graph.fingerprints import Fingerprint, distances
 from parity.graph.model import WEIGHTED, Graph
-from parity.graph.units import Difference, Unit, as_consumed, signature, units
+from parity.graph.units import Difference, Unit, as_consumed, changes_only_precision, signature, units
 
 _SAME_VALUES = 1e-3
 _SIMILAR = 0.3
 _CLEAR_LEAD = 2.0
-_MOVEMENT = frozenset({"Split", "Slice", "Gather", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Transpose"})
+MOVEMENT = frozenset({"Split", "Slice", "Gather", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Transpose"})
 """Exporters choose freely among these."""
 
 Fingerprints = Callable[[], tuple[dict[str, Fingerprint], dict[str, Fingerprint]]]
@@ -39,7 +40,22 @@ class Pair(Struct):
     """`None` where it is unmatched."""
     sources: list[str]
     """The `tensor` of each pair that feeds it."""
-    difference: Difference | None = None
+    difference: Difference | None
+    made: str
+    """In the target, as its operator makes it."""
+    proven: bool
+    """It is the reference's operator, written the same way, on inputs that are paired."""
+    coarseness: float
+
+
+def span_of(pairs: Mapping[str, Pair], last: Pair, compared: Container[str]) -> list[Pair]:
+    """`last` and the nodes before it whose outputs were not compared, in running order."""
+    inside, waiting = {last.tensor}, list(last.sources)
+    while waiting:
+        if (tensor := waiting.pop()) not in compared and tensor not in inside:
+            inside.add(tensor)
+            waiting += pairs[tensor].sources
+    return [pair for tensor, pair in pairs.items() if tensor in inside]
 
 
 def pair_graphs(reference: Graph, target: Graph, fingerprints: Fingerprints) -> list[Pair]:
@@ -47,7 +63,8 @@ def pair_graphs(reference: Graph, target: Graph, fingerprints: Fingerprints) -> 
     matcher = _Matcher(reference, target, fingerprints)
     matcher.extend(matcher.identical)
     matcher.extend(matcher.identical, matcher.by_values)
-    matcher.extend(matcher.identical, matcher.by_weights, matcher.by_place)
+    matcher.extend(matcher.identical, matcher.by_weights, matcher.by_place, matcher.reordered)
+    matcher.extend(matcher.as_output)
     consumed = {output: as_consumed(target, output) for unit in matcher.targets for output in unit.outputs if output}
     return [
         Pair(
@@ -57,6 +74,9 @@ def pair_graphs(reference: Graph, target: Graph, fingerprints: Fingerprints) -> 
             matcher.twins.get(output),
             [consumed[source] for source in unit.sources if source in consumed],
             matcher.difference(unit, output),
+            output,
+            output in matcher.proven,
+            0.0 if output in matcher.proven else unit.coarseness,
         )
         for unit in matcher.targets
         for output in filter(None, unit.outputs)
@@ -73,9 +93,10 @@ class _Matcher:
         self._maker = {output: unit for unit in self.references for output in unit.outputs}
         self._placed: dict[tuple[str, ...], list[Unit]] = defaultdict(list)
         for unit in self.references:
-            self._placed[signature(unit.node.op_type, unit.sources)].append(unit)
+            self._placed[signature(unit.op, unit.sources)].append(unit)
         self._fingerprints = fingerprints
-        self._proven: set[str] = set()
+        self.proven: set[str] = set()
+        self._ends = _ends(target), _ends(reference)
 
     def extend(self, *clues: Callable[[Unit], dict[str, str]]) -> None:
         for unit in self.targets:
@@ -88,14 +109,25 @@ class _Matcher:
 
     def difference(self, unit: Unit, output: str) -> Difference | None:
         twin = self._maker.get(self.twins.get(output, ""))
-        if twin is None or output in self._proven or twin.node.op_type != unit.node.op_type:
+        if twin is None or output in self.proven or twin.op != unit.op:
             return None
-        return unit.difference(twin)
+        return unit.difference(twin) or self._miswired(unit, twin)
+
+    def _miswired(self, unit: Unit, twin: Unit) -> Difference | None:
+        """Where both sides' inputs are all paired, but not with each other."""
+        read = tuple(self.twins.get(source, "") for source in unit.sources)
+        if not self._taken.issuperset((*read, *twin.sources)):
+            return None
+        if sorted(read) != sorted(twin.sources):
+            return Difference("unknown", f"it reads {', '.join(read)}; the reference reads {', '.join(twin.sources)}")
+        same = signature(unit.op, read) == signature(twin.op, twin.sources)
+        return None if same else Difference("unknown", "it takes its inputs in another order than the reference")
 
     def identical(self, unit: Unit) -> dict[str, str]:
         twin = next((other for other in self._in_place_of(unit) if unit.difference(other) is None), None)
         found = _outputs(unit, twin)
-        self._proven.update(found)
+        if twin and list(found.values()) == twin.outputs:
+            self.proven.update(found)
         return found
 
     def by_values(self, unit: Unit) -> dict[str, str]:
@@ -108,8 +140,8 @@ class _Matcher:
                 continue
             best, error = ranked[0], errors[ranked[0]]
             clear = len(ranked) == 1 or errors[ranked[1]] > _CLEAR_LEAD * error
-            ops = {self._maker[best].node.op_type, unit.node.op_type}
-            similar = error < _SIMILAR and clear and (len(ops) == 1 or ops <= _MOVEMENT)
+            ops = {self._maker[best].op, unit.op}
+            similar = error < _SIMILAR and clear and (len(ops) == 1 or ops <= MOVEMENT)
             if error < _SAME_VALUES or similar:
                 back = distances(theirs[best], ours)
                 if back[output] <= min(back.values()) + 1e-6:
@@ -117,9 +149,9 @@ class _Matcher:
         return found
 
     def by_weights(self, unit: Unit) -> dict[str, str]:
-        if unit.node.op_type not in WEIGHTED:
+        if unit.op not in WEIGHTED:
             return {}
-        rivals = [other for other in self.references if other.node.op_type == unit.node.op_type]
+        rivals = [other for other in self.references if other.op == unit.op]
         close = [other for other in self._free(unit, rivals) if unit.weight_distance(other) < _SIMILAR]
         return _outputs(unit, close[0] if len(close) == 1 else None)
 
@@ -133,12 +165,31 @@ class _Matcher:
             return {}
         return _outputs(unit, rivals[0] if len(rivals) == 1 else None)
 
+    def reordered(self, unit: Unit) -> dict[str, str]:
+        read = sorted(self.twins.get(source, "") for source in unit.sources)
+        if len(read) < 2:
+            return {}
+        rivals = [other for other in self.references if (other.op, sorted(other.sources)) == (unit.op, read)]
+        rivals = self._free(unit, rivals) if rivals else []
+        return _outputs(unit, rivals[0] if len(rivals) == 1 else None)
+
+    def as_output(self, unit: Unit) -> dict[str, str]:
+        found = {}
+        for output in (output for output in unit.outputs if output in self._ends[0] and output not in self.twins):
+            theirs, ours = self._values
+            free = [name for name in self._ends[1] if name in theirs and name not in self._taken]
+            alike = [name for name in free if output in ours and theirs[name].shape == ours[output].shape]
+            rivals = [name for name in self._ends[0] if name not in self.twins]
+            if len(alike) == 1 and len(rivals) == len(free):
+                found[output] = alike[0]
+        return found
+
     def _has_sibling(self, unit: Unit) -> bool:
         """Whether another unpaired operator of the target has as good a claim."""
         ours = self._values[1]
         return any(
             other is not unit
-            and (other.node.op_type, other.sources) == (unit.node.op_type, unit.sources)
+            and (other.op, other.sources) == (unit.op, unit.sources)
             and other.outputs[0] not in self.twins
             and _shapes(other, ours) == _shapes(unit, ours)
             for other in self.targets
@@ -146,7 +197,7 @@ class _Matcher:
 
     def _in_place_of(self, unit: Unit) -> list[Unit]:
         sources = tuple(self.twins.get(source, "") for source in unit.sources)
-        rivals = self._placed.get(signature(unit.node.op_type, sources), [])
+        rivals = self._placed.get(signature(unit.op, sources), [])
         return [other for other in rivals if other.outputs[0] not in self._taken]
 
     def _free(self, unit: Unit, rivals: list[Unit]) -> list[Unit]:
@@ -163,7 +214,23 @@ class _Matcher:
 
 
 def _outputs(unit: Unit, twin: Unit | None) -> dict[str, str]:
-    return dict(zip(unit.outputs, twin.outputs, strict=True)) if twin and len(twin.outputs) == len(unit.outputs) else {}
+    if twin is None or len(twin.outputs) != len(unit.outputs):
+        return {}
+    # The same names in another order are this node's fault, and not its readers'.
+    return dict(
+        zip(unit.outputs, unit.outputs if set(unit.outputs) == set(twin.outputs) else twin.outputs, strict=True)
+    )
+
+
+def _ends(graph: Graph) -> set[str]:
+    """The graph's outputs, before any last change of precision."""
+    found = set()
+    for spec in graph.outputs:
+        name = spec.name
+        while name in graph.producer and changes_only_precision(graph.producer[name]):
+            name = graph.producer[name].input[0]
+        found.add(name)
+    return found
 
 
 def _shapes(unit: Unit, values: dict[str, Fingerprint]) -> list[tuple[int, ...] | None]:

@@ -9,7 +9,7 @@ import numpy as np
 from onnx import NodeProto, defs, helper
 
 from parity.core.tensors import Array
-from parity.graph.model import FLOAT_TYPES, QUANTISERS, WEIGHTED, Graph, attributes, reads
+from parity.graph.model import FLOAT_TYPES, QUANTISERS, STANDARD_DOMAINS, WEIGHTED, Graph, attributes, reads
 
 _RESIZE_MODES = ("mode", "coordinate_transformation_mode", "nearest_mode")
 _COMMUTATIVE = ("Add", "Mul")
@@ -34,6 +34,8 @@ class Stored(NamedTuple):
 class Difference(NamedTuple):
     cause: str
     text: str
+    shift: tuple[float, ...] = ()
+    """What it adds to each output channel, where a layer differs in its bias alone."""
 
 
 def changes_only_precision(node: NodeProto) -> bool:
@@ -51,6 +53,12 @@ class Unit:
     norm: NodeProto | None
     sources: tuple[str, ...]
     """Its activations, each traced back through changes of precision."""
+
+    @property
+    def op(self) -> str:
+        """With its domain: ONNX Runtime's own `Conv` takes and gives another layout."""
+        domain = self.node.domain
+        return self.node.op_type if domain in STANDARD_DOMAINS else f"{domain}.{self.node.op_type}"
 
     @property
     def outputs(self) -> list[str]:
@@ -102,10 +110,21 @@ class Unit:
             elif not mine.holds(exact):
                 if mine.values.dtype.kind != "f" or mine.values.size != exact.values.size:
                     return Difference("unknown", "its shape or index constants differ from the reference's")
+                if self.op in WEIGHTED and mine is not self.constants[0] and mine.values.squeeze().ndim <= 1:
+                    shift = tuple((mine.values.ravel() - exact.values.ravel()).tolist())
+                    text = f"its bias differs from the reference's by up to {np.abs(shift).max():.3g}"
+                    return Difference("weights", text, shift)
                 return Difference(
                     "weights", f"its constants differ from the reference's by {_distance(mine, exact):.2%}"
                 )
         return None
+
+    @property
+    def coarseness(self) -> float:
+        """The step in which its constants are stored, relative to their size."""
+        floats = [one for one in self.constants if isinstance(one, Stored) and one.values.dtype.kind == "f"]
+        sizes = [(np.sqrt(np.mean(np.square(one.slack))), np.sqrt(np.mean(np.square(one.values)))) for one in floats]
+        return float(sum(step / size for step, size in sizes if 0 < size < np.inf))
 
     def weight_distance(self, reference: "Unit") -> float:
         """Between the two operators' first constants, relative to the reference's."""

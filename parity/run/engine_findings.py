@@ -9,7 +9,7 @@ from parity.run.cached_scales import cache_findings
 from parity.run.dumper import dump_layers
 from parity.run.engine_check import EngineCheck
 from parity.run.evidence_layers import worst_others
-from parity.run.layer_findings import layer_findings
+from parity.run.layer_findings import added_findings, layer_findings
 from parity.run.layers import LayerTable, compare_layers, inspected_layers
 from parity.run.limits import export_problem
 from parity.run.reference import Reference
@@ -26,7 +26,7 @@ def examine_engine(
     table = compare_layers(reference, engine) if engine.graph is not None and not export else None
     result = check.result(engine.precision)
     judged_as = table.precision if table else engine.precision
-    if engine.precision == "fp32" and engine.device != "cpu" and (judged_as == "tf32" or result.status == "fail"):
+    if engine.loosest_precision != engine.precision and (judged_as == "tf32" or result.status == "fail"):
         result = check.result("tf32")
         if result.status == "pass":
             target.notes.append("its FP32 has the error of TF32, and was judged as TF32")
@@ -42,11 +42,18 @@ def examine_engine(
         from parity.run.engine_blame import EngineBlame  # It brings in PyTorch.
 
         blame = EngineBlame(reference, engine, check, target)
+        if table and blame.graph and (corrected := table.shifts.corrections()):
+            blame.graph = table.shifts.uncorrected(blame.graph)
+            target.notes.append(f"other biases in {len(corrected)} of its layers were taken for bias correction")
         blame.screen(result)
         if result.status == "fail" or findings:
+            proven = findings if result.status != "fail" else []  # Then they, and not its loss, are why it fails.
             findings, explained = blame.explain(findings, table)
+            findings.sort(key=lambda finding: finding not in proven)
     if result.status == "fail" and not explained:
         findings += _runtime_findings(reference, engine, target)
+        if table and not findings and engine.precision not in QUANTISED:
+            findings = added_findings(target.name, table, result.summary)
         findings = findings or [Finding(target=target.name, stage="engine", message=result.summary)]
     if findings and result.status != "fail":
         result.status, result.summary = "fail", f"{findings[0].layer or 'the export'} is wrong; {result.summary}"

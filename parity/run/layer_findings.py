@@ -3,11 +3,10 @@
 from collections import defaultdict
 
 from parity.core.results import Finding, Layer
-from parity.graph.pairing import Pair
+from parity.graph.model import FP16_MAX
+from parity.graph.pairing import MOVEMENT, span_of
 from parity.run.layers import LayerTable
 from parity.run.limits import finite_error
-
-FP16_MAX = 65504.0
 
 _LISTED = 3
 """More wrong layers than this with one cause are one fault, such as another checkpoint, and get one finding."""
@@ -25,9 +24,10 @@ def layer_findings(target: str, table: LayerTable) -> list[Finding]:
     """In the order of the network."""
     order = {layer.tensor: index for index, layer in enumerate(table.layers)}
     by_cause: dict[str, list[tuple[int, Finding]]] = defaultdict(list)
+    named = set()
     for layer in table.layers:
-        if layer.wrong:
-            finding = _finding(target, table, layer, set(order))
+        if layer.wrong and (finding := _finding(target, table, layer, set(order))).layer not in named:
+            named.add(finding.layer)  # A node that nothing pairs shows in each of its readers.
             by_cause[finding.cause].append((order[layer.tensor], finding))
     kept = []
     for found in by_cause.values():
@@ -38,10 +38,23 @@ def layer_findings(target: str, table: LayerTable) -> list[Finding]:
     return [finding for _, finding in sorted(kept, key=lambda entry: entry[0])]
 
 
+def added_findings(target: str, table: LayerTable, problem: str) -> list[Finding]:
+    """For outputs that are wrong though no layer is: the first arithmetic after the reference's own last node."""
+    ends = {spec.name for spec in table.reader.reference.graph.outputs}
+    past = {pair.tensor for pair in table.pairs.values() if pair.reference in ends}
+    for pair in table.pairs.values():
+        if pair.reference is None and pair.sources and past.issuperset(pair.sources):
+            if pair.op not in MOVEMENT:
+                message = f"this {pair.op} changes what the reference gives as its output: {problem}"
+                return [Finding(target=target, stage="engine", layer=pair.node, message=message, fix="Remove it.")]
+            past.add(pair.tensor)
+    return []
+
+
 def _finding(target: str, table: LayerTable, layer: Layer, compared: set[str]) -> Finding:
     stats = layer.isolated or layer.accumulated
     assert stats is not None
-    span = _span(table, table.pairs[layer.tensor], compared)
+    span = span_of(table.pairs, table.pairs[layer.tensor], compared)
     # Between two compared tensors, the fault is where the graph is written differently, if anywhere.
     rewritten = next((pair for pair in span if pair.difference and pair.difference.text), None)
     stranger = next((pair for pair in span if pair.reference is None), None)
@@ -82,16 +95,6 @@ def _finding(target: str, table: LayerTable, layer: Layer, compared: set[str]) -
             "image": stats.worst_image,
         },
     )
-
-
-def _span(table: LayerTable, last: Pair, compared: set[str]) -> list[Pair]:
-    """`last` and the nodes before it whose outputs were not compared, in running order."""
-    inside, waiting = {last.tensor}, list(last.sources)
-    while waiting:
-        if (tensor := waiting.pop()) not in compared and tensor not in inside:
-            inside.add(tensor)
-            waiting += table.pairs[tensor].sources
-    return [pair for tensor, pair in table.pairs.items() if tensor in inside]
 
 
 def _share(error: float) -> str:

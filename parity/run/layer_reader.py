@@ -141,6 +141,17 @@ class LayerReader:
         replay = Replay(self.reference.graph, self.engine.device, precision)
         return _collect(replay, self.reference.graph_feeds(feeds), set(like))
 
+    def unrounded(self, feeds: Tensors, like: Seen) -> Seen:
+        """What a quantised target computes for the tensors of `like` if its activations are left in float."""
+        from parity.graph.replay import Replay
+
+        graph = widen(without_activation_quantisers(self.graph, self.reference.graph))
+        names = {pair.made: pair.tensor for pair in self.pairs if pair.reference}
+        found = _collect(
+            Replay(graph, self.engine.device), bind_inputs(self.reference, graph.inputs, feeds), set(names)
+        )
+        return self._comparable(like, {names[name]: tensor for name, tensor in found.items()})
+
     def _tensor(self, value: DeviceArray) -> "torch.Tensor":
         if not isinstance(value, np.ndarray):  # On the engine's device already; asking torch costs more than a layer.
             return value

@@ -12,8 +12,9 @@ from parity.core.stats import Stats
 from parity.core.tensors import Tensors, to_numpy
 from parity.graph.attention import masked_scores
 from parity.graph.model import WEIGHTED
-from parity.graph.pairing import Pair
+from parity.graph.pairing import Pair, span_of
 from parity.run import limits
+from parity.run.bias_shifts import BiasShifts
 from parity.run.binding import bind_inputs, bind_outputs
 from parity.run.layer_reader import LayerReader, Seen
 from parity.run.reference import Reference
@@ -24,8 +25,9 @@ _MASK = 1e30
 _EXACT_ERROR = 2e-5
 """True FP32 stays far below this relative error, and TF32 above it."""
 
-_REWRITTEN_ERROR = 0.1
-"""Beside quantisation noise, a differently written operator shows as wrong only from this relative error on."""
+_REWRITTEN_ERROR, _REWRITTEN_WEIGHTED_ERROR = 0.01, 0.1
+"""In a quantised graph, what nodes that are written differently may be off by with their activations left in float.
+Weights may have been clipped, and a bias that is added apart may have been corrected."""
 
 
 @dataclass
@@ -39,6 +41,7 @@ class LayerTable:
     """The probed model's outputs."""
     precision: Precision
     """What the layers were judged as."""
+    shifts: BiasShifts
 
 
 def compare_layers(reference: Reference, engine: Engine, isolate: bool = True) -> LayerTable:
@@ -53,13 +56,11 @@ def compare_layers(reference: Reference, engine: Engine, isolate: bool = True) -
         for name, tensor in seen.items():
             accumulated.add(name, exact[name], tensor)
         accumulated.finish_image(image)
+        if engine.precision in QUANTISED:
+            judge.shifts.add(exact, seen)
         wanted = {spec.name: exact[spec.name] for spec in reference.graph.outputs}
         got = bind_outputs(reference, probed)
-        for (name, part), other in zip(
-            *(reference.pipeline.parts(wanted).items(), reference.pipeline.parts(got).values()), strict=True
-        ):
-            outputs.add(name, part, other)
-        outputs.finish_image(image)
+        reference.pipeline.measure(outputs, wanted, got, image)
         del exact
         if isolate:
             reader.isolate(feeds, seen, isolated)
@@ -80,7 +81,7 @@ def compare_layers(reference: Reference, engine: Engine, isolate: bool = True) -
         probing_moved_output=moved,
     )
     pairs = {pair.tensor: pair for pair in reader.pairs}
-    return LayerTable(reader, layers, pairs, coverage, outputs.totals(), judge.precision)
+    return LayerTable(reader, layers, pairs, coverage, outputs.totals(), judge.precision, judge.shifts)
 
 
 def inspected_layers(reference: Reference, engine: Engine) -> list[Layer]:
@@ -116,10 +117,14 @@ class _Judge:
         self._expected: dict[str, Stats] = {}
         self._masked = masked_scores(reader.reference.graph)
         self._first: dict[str, Stats] = {}
+        self._miswritten: set[str] = set()
+        self.shifts = BiasShifts(reader.pairs)
 
     def learn(self, feeds: Tensors, seen: Seen, first: dict[str, Stats]) -> None:
         self._first = first
-        beyond = sum(limits.finite_error(stats) > self.limit(name, stats) for name, stats in first.items())
+        # A layer that is written differently has a reason of its own to be off, and is no sign of TF32.
+        rewritten = {pair.reference for pair in self._reader.pairs if pair.difference and pair.difference.text}
+        beyond = sum(limits.finite_error(s) > self.limit(name, s) for name, s in first.items() if name not in rewritten)
         if self.precision == "fp32" and self._reader.engine.device != "cpu" and beyond > min(1, len(first) // 4):
             self.precision = "tf32"  # One layer among many is a fault; GPU runtimes use TF32 throughout or not at all.
         if self.precision != "fp32":
@@ -127,6 +132,26 @@ class _Judge:
             self._reader.isolate(feeds, self._reader.emulate(feeds, seen, self.precision), meter)
             meter.finish_image("")
             self._expected = meter.totals()
+        if self.precision in QUANTISED:
+            self._find_miswritten(feeds, seen)
+
+    def _find_miswritten(self, feeds: Tensors, seen: Seen) -> None:
+        """The emulation ran the target's own graph, so it excuses what that graph has wrong."""
+        reader, pairs = self._reader, {pair.tensor: pair for pair in self._reader.pairs}
+        compared = {pair.tensor for pair in reader.pairs if pair.reference in seen}
+        if not (doubtful := [pairs[tensor] for tensor in compared if not pairs[tensor].proven]):
+            return
+        meter = reader.meter()
+        reader.isolate(feeds, reader.unrounded(feeds, seen), meter)
+        meter.finish_image("")
+        errors = meter.totals()
+        for pair in doubtful:
+            span = span_of(pairs, pair, compared)
+            near = [*span, *(pairs[source] for source in pair.sources if pair.op == "Add" and pair.difference)]
+            least = limits.FLOOR[self.precision] if pair.difference and pair.difference.text else _REWRITTEN_ERROR
+            least = _REWRITTEN_WEIGHTED_ERROR if any(one.op in WEIGHTED for one in near) else least
+            if limits.finite_error(errors.get(pair.reference or "")) > least + 2 * sum(one.coarseness for one in span):
+                self._miswritten.add(pair.tensor)
 
     def limit(self, name: str, stats: Stats) -> float:
         return limits.relative_limit(stats, limits.finite_error(self._expected.get(name)), self.precision)
@@ -145,15 +170,28 @@ class _Judge:
         if isolated and stats.actual_nonfinite and not stats.reference_nonfinite:
             return True
         cause = pair.difference.cause if pair.difference and pair.difference.text else None
-        if self.precision in QUANTISED and cause:
-            # The emulation ran the target's own graph, so it excuses what that graph has wrong.
-            return (cause == "weights" and pair.op in WEIGHTED) or limits.finite_error(isolated) > _REWRITTEN_ERROR
+        if self.precision in QUANTISED and pair.difference and pair.difference.shift:
+            return self.shifts.is_wrong(pair)
+        if self.precision in QUANTISED and (cause or pair.tensor in self._miswritten):
+            return (cause == "weights" and pair.op in WEIGHTED) or pair.tensor in self._miswritten
         if isolated is None:
             return cause is not None and limits.finite_error(stats) > limits.FLOOR[self.precision]
         name = pair.reference or ""
+        if cause == "weights" and self._shows_other_constants(name, isolated):
+            return True
         # Clipping varies from image to image, so a quantised layer is held to the image that was emulated.
         stats = self._first.get(name, stats) if self.precision in QUANTISED else stats
         return limits.finite_error(stats) > self.limit(name, stats)
+
+    def _shows_other_constants(self, name: str, isolated: Stats) -> bool:
+        """Stored values that rounding cannot explain need less proof: one channel or element, however wide the rest."""
+        if self.precision == "tf32" and limits.finite_error(isolated) > limits.FLOOR["fp32"]:
+            return True  # The file holds FP32 values, whatever the runtime rounds them to.
+        stats, expected, floor = self._first.get(name, isolated), self._expected.get(name), limits.FLOOR[self.precision]
+        if stats.max_error > limits.MARGIN * (expected.max_error if expected else 0) + floor * stats.reference_peak:
+            return True
+        healthy = np.array(expected.channel_errors if expected else 0)
+        return bool((np.array(stats.channel_errors) > limits.MARGIN * healthy + floor * stats.reference_rms).any())
 
 
 def _rows(reader: LayerReader, accumulated: dict[str, Stats], isolated: dict[str, Stats], judge: _Judge) -> list[Layer]:

@@ -43,7 +43,7 @@ def check_layers(reference: Reference, plan: TargetPlan, out: OutFolder, isolate
         raise UnsupportedError("its layers cannot be read")
     table = compare_layers(reference, engine, isolate)
     findings = layer_findings(plan.name, table)
-    limit = GROSS_ERROR["tf32" if engine.precision == "fp32" and engine.device != "cpu" else engine.precision]
+    limit = GROSS_ERROR[engine.loosest_precision]
     part, stats = max(table.parts.items(), key=lambda entry: entry[1].relative_error)
     summary = f"error in {part} is {stats.relative_error:.2g} of the signal (limit {limit:g})"
     if not findings and stats.relative_error > limit:

@@ -51,8 +51,8 @@ def relative_limit(stats: Stats, expected: float, precision: Precision) -> float
 
 
 def finite_error(stats: Stats | None) -> float:
-    """Relative error over the finite elements."""
-    return stats.rms_error / max(stats.reference_rms, 1e-30) if stats else 0.0
+    """0 for what was not measured."""
+    return stats.finite_error if stats else 0.0
 
 
 def peak_limit(stats: Stats, expected: Stats | None, precision: Precision) -> float:
@@ -83,9 +83,9 @@ def emulation(reference: Reference, precision: Precision) -> Callable[[Tensors],
     """The float graph, run as a healthy deployment at `precision` would."""
     if precision in QUANTISED:
         return Session(reference.converted(precision, "minmax").model, literal=precision == "fp8").run
-    from parity.graph.replay import Replay
+    from parity.graph.replay.healthy import HealthyReplay
 
-    replay = Replay(reference.graph, best_device(), precision)
+    replay = HealthyReplay(reference.graph, best_device(), precision)
     return lambda feeds: {name: to_numpy(tensor) for name, tensor in replay.run(feeds).items()}
 
 
@@ -101,15 +101,8 @@ def yardstick(reference: Reference, precision: Precision) -> Yardstick:
             feeds = reference.feeds(sample)
             # Against the float graph, not the module: a faulty export must not widen its own limits.
             exact, rounded = (one(reference.graph_feeds(feeds)) for one in (reference.float_session.run, run))
-            for (name, wanted), got in zip(
-                pipeline.parts(exact).items(), pipeline.parts(rounded).values(), strict=True
-            ):
-                meter.add(name, wanted, got)
-            meter.finish_image(sample.name)
-            traces = (
-                pipeline.finish(sample, {pipeline.before.name: feeds, "engine": side}) for side in (exact, rounded)
-            )
-            total += pipeline.agreement(*traces)
+            pipeline.measure(meter, exact, rounded, sample.name)
+            total += pipeline.agreement(pipeline.trace(sample, feeds, exact), pipeline.trace(sample, feeds, rounded))
             distorted += distortion(pipeline, exact, rounded) if quantised else 0.0
         return Yardstick(meter.totals(), total, distorted)
 

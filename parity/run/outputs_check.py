@@ -11,7 +11,7 @@ from parity.core.case import QUANTISED, Precision
 from parity.core.errors import ParityError
 from parity.core.results import Agreement, Finding, StageResult
 from parity.core.stats import Stats
-from parity.core.tensors import Array, Tensors, first, to_numpy
+from parity.core.tensors import Array, Tensors, all_finite, as_floats, first, to_numpy
 from parity.diagnose.causes.base import Cause, Seen, distinct, stale_cause
 from parity.diagnose.causes.engine import altered_modules, undo_mixups
 from parity.run import limits
@@ -29,9 +29,7 @@ _REPRODUCED = 10
 def measure(pipeline: Pipeline, pairs: Sequence[tuple[Tensors, Tensors]]) -> dict[str, Stats]:
     meter = CpuMeter()
     for wanted, got in pairs:
-        for (name, a), b in zip(pipeline.parts(wanted).items(), pipeline.parts(as_floats(got)).values(), strict=True):
-            meter.add(name, a, b)
-        meter.finish_image("")
+        pipeline.measure(meter, wanted, as_floats(got), "")
     return meter.totals()
 
 
@@ -40,10 +38,6 @@ def error_of(pipeline: Pipeline, wanted: Tensors, got: Tensors) -> float:
     if [a.shape for a in wanted.values()] != [a.shape for a in got.values()]:
         return np.inf
     return sum(stats.relative_error for stats in measure(pipeline, [(wanted, got)]).values())
-
-
-def as_floats(tensors: Tensors) -> Tensors:
-    return {name: array.astype(np.float32, copy=False) for name, array in tensors.items()}
 
 
 class OutputsCheck:
@@ -165,9 +159,12 @@ class OutputsCheck:
             return [stale_cause("engine", self._lags)]
         seen, reference = self._worst[0], self.network.reference
         feeds, error = seen.given[self.pipeline.before.name], error_of(seen.pipeline, seen.given["engine"], seen.actual)
-        if not all(np.isfinite(array).all() for array in seen.actual.values()):
-            halved = self.network.healthy(feeds, "fp16", False) if self.network.is_usual(feeds) else {}
-            if all(np.isfinite(array).all() for array in halved.values()):
+        if not all_finite(seen.actual):
+            from parity.graph.replay import Replay
+
+            usual = self.network.is_usual(feeds)
+            halved = Replay(reference.graph, rounding="fp16").run(reference.graph_feeds(feeds)) if usual else {}
+            if all(tensor.isfinite().all() for tensor in halved.values()):
                 return []
             message = "its outputs are NaN or infinite, as are the reference's in FP16, where a value passes 65,504"
             return [

@@ -30,6 +30,8 @@ def plan_targets(job: Job) -> list[TargetPlan]:
     case = job.case
     if case.onnx and case.engine:
         raise InputError("give --onnx or --engine, not both")
+    if case.engine and (others := [name for name in case.backend if name.lower() != "tensorrt"]):
+        raise InputError(f"{case.engine}: only tensorrt runs an engine, and {others[0]} was asked for")
     if case.onnx or case.engine or is_cache(case.calibration):
         return _own_file(case)
     asked = [name.lower() for name in case.backend]
@@ -48,9 +50,10 @@ def plan_with_own_code(job: Job) -> list[TargetPlan]:
     if wrong := [name for name in case.candidates if name not in stages]:
         raise unknown("stage under [candidates]", wrong[0], stages)
     own = {DUMPS: stages if case.dumps else (), CANDIDATES: tuple(name for name in stages if name in case.candidates)}
-    precision = next(iter(case.precision), "fp32")
+    precision: Precision = case.precision[0] if case.precision else "fp32"
     plans = [TargetPlan(name, name, precision, judged, True) for name, judged in own.items() if judged]
-    return plans + (plan_targets(job) if not plans or case.backend or case.onnx or case.engine else [])
+    asked = case.backend or case.onnx or case.engine or is_cache(case.calibration)
+    return plans + (plan_targets(job) if asked or not plans else [])
 
 
 def _built(backend: Backend, job: Job, asked: bool) -> list[TargetPlan]:

@@ -15,7 +15,7 @@ from parity.core.accuracy import STAGE, Accuracy, ChangedImage, Step
 from parity.core.errors import InputError
 from parity.core.progress import announce
 from parity.core.results import Agreement, Finding, StageResult, Status
-from parity.io.labels import plural
+from parity.core.words import plural
 from parity.io.out import OutFolder
 from parity.run.execute import library_versions
 from parity.run.gate.data import GateData

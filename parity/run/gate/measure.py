@@ -15,7 +15,7 @@ from parity.backends.base import Engine
 from parity.core.devices import cores, gpu_missing
 from parity.core.errors import InputError
 from parity.core.results import Target
-from parity.core.tensors import Sample, StageFunction, Tensors, Trace
+from parity.core.tensors import Sample, StageFunction, Tensors, Trace, all_finite
 from parity.graph.session import threads_per_session
 from parity.run.gate.data import GateData
 from parity.run.gate.own_program import own_stages
@@ -113,10 +113,11 @@ class Measurer:
                             done[path] = reference().forward(trace[pipeline.before.name])
                         else:
                             done[path] = pipeline.stages[name].reference(sample, trace)
-                    if name == "engine" and not side and not all(np.isfinite(a).all() for a in done[path].values()):
+                    if name == "engine" and not side and not all_finite(done[path]):
                         raise InputError(f"the reference's own output is NaN or infinite on {sample.path}")
                 trace[name] = done[path]
             kept.append(self.data.metric.keep(sample, trace))
+            kept[-1].spoilt = next((name for name in side if not all_finite(trace[name])), "")
         return kept
 
     def _own_copy(self) -> Reference:
