@@ -63,6 +63,11 @@ class Engine(ABC):
     emulated: bool = False
     notes: tuple[str, ...] = ()
 
+    @property
+    def loosest_precision(self) -> Precision:
+        """On a GPU, a runtime may use TF32 where FP32 was asked for."""
+        return "tf32" if self.precision == "fp32" and self.device != "cpu" else self.precision
+
     @abstractmethod
     def run(self, feeds: Tensors) -> Tensors:
         """The untouched model's outputs, in order, as fresh host arrays. `feeds` are named and typed as `inputs`."""

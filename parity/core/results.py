@@ -78,10 +78,15 @@ class Layer(Struct, kw_only=True):
     """For the layers that findings name, and a few of the worst others."""
 
     @property
+    def error(self) -> float:
+        """Its own relative error or, if it was not isolated, the accumulated one."""
+        stats = self.isolated or self.accumulated
+        return stats.relative_error if stats else 0.0
+
+    @property
     def suspicion(self) -> tuple[bool, float, float]:
         """Orders layers, worst last: wrong ones, then by impact, then by their own error."""
-        stats = self.isolated or self.accumulated
-        return self.wrong, self.impact or 0.0, stats.relative_error if stats else 0.0
+        return self.wrong, self.impact or 0.0, self.error
 
 
 class Coverage(Struct, kw_only=True):

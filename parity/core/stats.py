@@ -32,11 +32,14 @@ class Stats(Struct, kw_only=True, omit_defaults=True):
     """RMS error by channel."""
 
     @property
-    def relative_error(self) -> float:
-        """RMS error over the reference's RMS; infinite if anything is not finite."""
-        if self.reference_nonfinite or self.actual_nonfinite:
-            return math.inf
+    def finite_error(self) -> float:
+        """RMS error over the reference's RMS, of the finite elements."""
         return self.rms_error / max(self.reference_rms, 1e-30)
+
+    @property
+    def relative_error(self) -> float:
+        """`finite_error`, or infinity if anything is not finite."""
+        return math.inf if self.reference_nonfinite or self.actual_nonfinite else self.finite_error
 
 
 class Meter(Protocol):

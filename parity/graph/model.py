@@ -14,10 +14,12 @@ from onnx import NodeProto, TensorProto, helper, numpy_helper
 from parity.core import cache
 from parity.core.case import Precision
 from parity.core.errors import InputError, one_line
-from parity.core.tensors import Array, TensorSpec
+from parity.core.tensors import Array, Tensors, TensorSpec
 
 FLOAT_TYPES = frozenset({TensorProto.FLOAT, TensorProto.FLOAT16, TensorProto.BFLOAT16, TensorProto.DOUBLE})
 FP8_TYPES = frozenset({TensorProto.FLOAT8E4M3FN, TensorProto.FLOAT8E5M2})
+FP16_MAX = 65504.0
+STANDARD_DOMAINS = ("", "ai.onnx")
 QUANTISERS = frozenset({"QuantizeLinear", "DequantizeLinear", "DynamicQuantizeLinear"})
 WEIGHTED = frozenset({"Conv", "ConvTranspose", "Gemm", "MatMul"})
 
@@ -55,6 +57,13 @@ class Graph:
             raise InputError(f"{path}: not a readable ONNX model (it holds no graph)")
         return cls(model)
 
+    def named(self, feeds: Tensors) -> Tensors:
+        """`feeds` under the names of the inputs: by name if all are there, otherwise by position."""
+        names = [spec.name for spec in self.inputs]
+        if feeds.keys() >= set(names):
+            return {name: feeds[name] for name in names}
+        return dict(zip(names, feeds.values(), strict=False))
+
     def copy_model(self) -> onnx.ModelProto:
         model = onnx.ModelProto()
         model.CopyFrom(self.model)
@@ -69,7 +78,7 @@ class Graph:
 
     @cached_property
     def opset(self) -> int:
-        return next((entry.version for entry in self.model.opset_import if entry.domain in ("", "ai.onnx")), 0)
+        return next((entry.version for entry in self.model.opset_import if entry.domain in STANDARD_DOMAINS), 0)
 
     @cached_property
     def metadata(self) -> dict[str, str]:

@@ -18,9 +18,13 @@ __all__ = ["STAGES", "DumpFolder", "read_tensors", "split_stage", "stage_of", "w
 STAGES = ("preprocess", "engine", "decode", "nms", "restore", "masks")
 
 
+def stage_file(stage: str, tensors: Tensors) -> str:
+    return f"{stage}.{'npy' if len(tensors) == 1 else 'npz'}"
+
+
 def write_stage(folder: Path, stem: str, stage: str, tensors: Tensors) -> Path:
     """Write `folder/stem/stage.npy`, or `stage.npz` for several tensors, and return the path."""
-    path = folder / stem / f"{stage}.{'npy' if len(tensors) == 1 else 'npz'}"
+    path = folder / stem / stage_file(stage, tensors)
     if len(tensors) == 1:
         write_npy(path, first(tensors))
         return path

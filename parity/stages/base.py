@@ -9,6 +9,7 @@ import numpy as np
 
 from parity.compare.detections import describe
 from parity.core.results import Agreement
+from parity.core.stats import Meter
 from parity.core.tensors import Array, DeviceArray, Sample, ShapeRange, Tensors, Trace
 
 if TYPE_CHECKING:
@@ -54,6 +55,10 @@ class Comparison:
     """Expected and actual values that correspond, by part, to be measured."""
     empty: bool = False
     """There was nothing on either side."""
+
+    @classmethod
+    def misshapen(cls, got: Array, expected: object) -> "Comparison":
+        return cls(f"the tensor is {list(got.shape)}, expected {expected}", severity=np.inf)
 
 
 class Stage(ABC):
@@ -108,6 +113,9 @@ class Pipeline(ABC):
     def order(self) -> list[str]:
         return [self.before.name, "engine", *(stage.name for stage in self.after)]
 
+    def earlier(self, stage: str) -> list[str]:
+        return self.order[: self.order.index(stage)]
+
     def finish(self, sample: Sample, trace: Trace) -> Trace:
         """`trace`, completed by the reference's stages from its last one on. It must reach the engine or later."""
         done = max(self.order.index(name) for name in trace)
@@ -116,9 +124,19 @@ class Pipeline(ABC):
             finished[stage.name] = stage.reference(sample, finished)
         return finished
 
+    def trace(self, sample: Sample, feeds: Tensors, outputs: Tensors) -> Trace:
+        """The finished trace of a network that made `outputs` of `feeds`."""
+        return self.finish(sample, {self.before.name: feeds, "engine": outputs})
+
     def parts(self, outputs: dict[str, DeviceArray]) -> dict[str, DeviceArray]:
         """The network's outputs cut into parts of unlike range, such as boxes and scores, to be judged apart."""
         return outputs
+
+    def measure(self, meter: Meter, wanted: dict[str, DeviceArray], got: dict[str, DeviceArray], image: str) -> None:
+        """Add each part of two sides' network outputs to `meter`, as one image."""
+        for (name, part), other in zip(self.parts(wanted).items(), self.parts(got).values(), strict=True):
+            meter.add(name, part, other)
+        meter.finish_image(image)
 
     @abstractmethod
     def agreement(self, reference: Trace, target: Trace) -> Agreement:
