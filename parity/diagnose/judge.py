@@ -29,10 +29,9 @@ class Tally:
     stakes: list[Array] = field(default_factory=list)
 
     def add(self, sample: Sample, reference: Trace, outputs: Iterable[Array]) -> None:
-        before = self.pipeline.before.name
         engine = dict(zip(reference["engine"], outputs, strict=True))
         with np.errstate(all="ignore"):  # A broken model's outputs may be infinite.
-            target = self.pipeline.finish(sample, {before: reference[before], "engine": engine})
+            target = self.pipeline.trace(sample, reference[self.pipeline.before.name], engine)
             self.agreement += self.pipeline.agreement(reference, target)
             self.stakes.append(self.pipeline.stakes(sample, reference, target))
 
@@ -64,7 +63,7 @@ class Judge:
         return self._tallies[graph.digest]
 
     def feeds(self, graph: Graph) -> list[Tensors]:
-        return [feeds_for(graph, trace[self.pipeline.before.name]) for _, trace in self.examples]
+        return [graph.named(trace[self.pipeline.before.name]) for _, trace in self.examples]
 
     def _emulator(self, graph: Graph) -> Callable[[Tensors], Tensors]:
         if self.device == "cpu":
@@ -73,9 +72,3 @@ class Judge:
         from parity.graph.replay import Replay
 
         return Replay(graph, self.device).run  # type: ignore[return-value]
-
-
-def feeds_for(graph: Graph, tensors: Tensors) -> Tensors:
-    """`tensors` under the names of the graph's inputs."""
-    names = [spec.name for spec in graph.inputs]
-    return tensors if tensors.keys() == set(names) else dict(zip(names, tensors.values(), strict=True))

@@ -1,11 +1,8 @@
 """Finding attention masks, whose huge negative values only have to stay very low."""
 
-import numpy as np
-
-from parity.graph.model import Graph
+from parity.graph.model import FP16_MAX, Graph
 
 _CARRIERS = frozenset({"Add", "Cast", "Expand", "Identity", "Reshape", "Slice", "Squeeze", "Unsqueeze", "Where"})
-_LOWEST_HALF = float(np.finfo(np.float16).min)
 
 
 def masked_scores(graph: Graph) -> set[str]:
@@ -23,7 +20,7 @@ def masked_scores(graph: Graph) -> set[str]:
     for node in graph.nodes:
         if node.output[0] in for_softmax and node.op_type in _CARRIERS | {"Mul"}:
             constants = (value for name in node.input if (value := graph.constant(name)) is not None)
-            low = any(value.dtype.kind == "f" and value.min(initial=0) < _LOWEST_HALF for value in constants)
+            low = any(value.dtype.kind == "f" and value.min(initial=0) < -FP16_MAX for value in constants)
             if low or not masked.isdisjoint(node.input):
                 masked.add(node.output[0])
     return masked

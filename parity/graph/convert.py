@@ -9,7 +9,7 @@ import onnx
 from onnx import NodeProto, TensorProto, helper, numpy_helper
 
 from parity.core.errors import UnsupportedError, one_line
-from parity.graph.model import QUANTISERS, Graph, drop_unused, reads, subgraphs
+from parity.graph.model import QUANTISERS, STANDARD_DOMAINS, Graph, drop_unused, reads, subgraphs
 from parity.graph.storage import through
 
 HALVES = {"fp16": TensorProto.FLOAT16, "bf16": TensorProto.BFLOAT16}
@@ -129,7 +129,7 @@ def _narrow_inputs(graph: Graph, node: NodeProto, half: int) -> list[int] | None
     tensors = [name for name in (*node.input, *node.output) if name]
     if graph.activations.isdisjoint(tensors) or subgraphs(node) or node.op_type in QUANTISERS:
         return None
-    if node.domain not in ("", "ai.onnx") or not onnx.defs.has(node.op_type):
+    if node.domain not in STANDARD_DOMAINS or not onnx.defs.has(node.op_type):
         return None
     if not all(graph.element_type(name) for name in tensors):
         return None

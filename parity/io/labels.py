@@ -47,10 +47,6 @@ class Objects:
         return Objects(self.rows * (width, height, width, height, width * height, 1, 1), outlines, size)
 
 
-def plural(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'' if count == 1 else 'es' if noun.endswith('s') else 's'}"
-
-
 def spelling(name: object) -> str:
     """A class name without its case and separators."""
     return re.sub(r"[\W_]+", "", str(name).casefold())

@@ -10,7 +10,8 @@ import numpy as np
 from msgspec import Struct
 
 from parity.core.errors import InputError
-from parity.io.labels import Labels, Objects, classes_by_name, pair_with_images, plural
+from parity.core.words import plural
+from parity.io.labels import Labels, Objects, classes_by_name, pair_with_images
 from parity.io.text import read_text
 
 _COCO_IDS = [key for key in range(1, 91) if key not in (12, 26, 29, 30, 45, 66, 68, 69, 71, 83)]

@@ -7,7 +7,8 @@ from pathlib import Path
 import numpy as np
 
 from parity.core.errors import InputError
-from parity.io.labels import Labels, Objects, beside_images, classes_by_name, files_in, pair_with_images, plural
+from parity.core.words import plural
+from parity.io.labels import Labels, Objects, beside_images, classes_by_name, files_in, pair_with_images
 from parity.io.samples import read_data_set
 from parity.io.text import read_text
 

@@ -8,6 +8,7 @@ from rich.text import Text
 
 from parity.compare.diff_results import Diff, TensorDiff
 from parity.core.stats import Stats
+from parity.core.words import some
 from parity.report.terminal import plain
 
 FIGURES = ("max error", "SNR dB", "cosine")
@@ -57,5 +58,4 @@ def _parts(diff: Diff) -> Iterator[RenderableType]:
 
 def _listed(title: str, names: Sequence[str], style: str) -> Iterator[Text]:
     if names:
-        more = f" and {len(names) - _NAMES:,} more" if len(names) > _NAMES else ""
-        yield plain(f"{title}: {', '.join(names[:_NAMES])}{more}", style)
+        yield plain(f"{title}: {some(names, _NAMES)}", style)

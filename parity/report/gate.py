@@ -7,7 +7,7 @@ from rich.console import Console
 
 from parity.core.accuracy import Accuracy, Figure
 from parity.core.results import Results, Target
-from parity.report.terminal import finding_title, plain, ruled_table
+from parity.report.terminal import finding_line, plain, ruled_table
 
 COLUMNS = "target", "figure", "reference", "value", "drop", "interval"
 
@@ -79,9 +79,7 @@ def _add_case(suite: Element, results: Results, target: Target) -> None:
             SubElement(properties, "property", name=figure.name, value=f"{figure.value:.4f}")
             SubElement(properties, "property", name=f"reference {figure.name}", value=f"{figure.reference:.4f}")
     if tag := {"fail": "failure", "error": "error", "skip": "skipped"}.get(target.status):
-        lines = [
-            f"{finding_title(one)} {one.message}. {one.fix}" for one in results.findings if one.target == target.name
-        ]
+        lines = [finding_line(one) for one in results.findings if one.target == target.name]
         lines += remarks(target.accuracy) if target.accuracy else ()
         message = target.reason or (target.stages[-1].summary if target.stages else "")
         SubElement(case, tag, message=_text(message)).text = "\n".join(map(_text, lines))

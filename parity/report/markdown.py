@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 from parity.core.accuracy import Accuracy
 from parity.core.results import Results
 from parity.report.gate import COLUMNS, cells, remarks
-from parity.report.terminal import finding_title, plain
+from parity.report.terminal import finding_line, plain
 
 _TITLES = {"pass": "passed", "fail": "failed", "error": "could not decide"}
 _FINDINGS, _CLASSES = 6, 10
@@ -28,7 +28,7 @@ def markdown(results: Results) -> str:
         first = next(iter(gated.values()))
         blocks.append(_table([*COLUMNS, "result"], rows))
         blocks.append(f"The limit is {first.limit:g}. Intervals are {first.confidence:.0%}, by a paired bootstrap.")
-    lines = [f"{finding_title(one)} {one.message}. {one.fix}" for one in results.findings[:_FINDINGS]]
+    lines = [finding_line(one) for one in results.findings[:_FINDINGS]]
     blocks.append("\n".join(f"{number}. {escaped(line)}" for number, line in enumerate(lines, 1)))
     notes = [*results.notes]
     for target in results.targets:

@@ -7,6 +7,7 @@ from rich.padding import Padding
 from rich.table import Table
 
 from parity.core.repair import Repair, Study, Verification
+from parity.core.words import plural, some
 from parity.report.terminal import plain
 
 _CULPRITS, _LAYERS = 3, 6
@@ -16,7 +17,7 @@ def show_study(console: Console, study: Study) -> None:
     counts = sorted({row.images for row in study.rows})
     title = f"Calibration: estimated drop in {study.precision.upper()}, emulated on {study.judged_images} images"
     console.print("", plain(title, "bold"), sep="\n")
-    table = _table("calibrator", *(f"{count} image{'s' * (count > 1)}" for count in counts), "range kept")
+    table = _table("calibrator", *(plural(count, "image") for count in counts), "range kept")
     for calibrator in dict.fromkeys(row.calibrator for row in study.rows):
         rows = [row for row in study.rows if row.calibrator == calibrator]
         table.add_row(plain(calibrator), *(f"{row.drop:.4f}" for row in rows), f"{rows[-1].coverage:.0%}")
@@ -48,8 +49,7 @@ def show_repair(console: Console, repair: Repair, study: Study | None, out: Path
         )
     console.print(table)
     if layers := [layer.name for layer in repair.float_layers]:
-        more = f" and {len(layers) - _LAYERS} more" if len(layers) > _LAYERS else ""
-        console.print(_indented(f"In float: {', '.join(layers[:_LAYERS])}{more}"))
+        console.print(_indented(f"In float: {some(layers, _LAYERS)}"))
     if repair.after:
         style = "bold green" if repair.met else "bold red"
         console.print("", plain(f"After: {_figures(repair.after)}", style), plain(repair.summary, style), sep="\n")

@@ -12,7 +12,7 @@ from rich.table import Table
 from rich.text import Text
 
 from parity.core.progress import listening
-from parity.core.results import Finding, Layer, Results, Target
+from parity.core.results import Finding, Results, Target
 from parity.core.stats import Stats
 
 _STYLES = {"pass": "green", "fail": "bold red", "error": "bold yellow", "skip": "dim"}
@@ -94,7 +94,6 @@ def _show_matrix(console: Console, results: Results, targets: list[Target]) -> N
     console.print("", table, sep="\n")
     if any(target.agreement for target in targets):
         console.print(plain("loss: how far the results are from the reference's; not a drop in accuracy", "dim"))
-    console.print()
 
 
 def _notes(targets: list[Target]) -> Iterator[str]:
@@ -108,6 +107,10 @@ def finding_title(finding: Finding) -> str:
     place = " ".join(filter(None, [finding.layer, finding.module and f"({finding.module})"]))
     cause = f"[{finding.cause}]" + (" emulated" if finding.emulated else "")
     return " ".join(filter(None, [f"{finding.target}, {finding.stage}:", place, cause]))
+
+
+def finding_line(finding: Finding) -> str:
+    return f"{finding_title(finding)} {finding.message}. {finding.fix}"
 
 
 def _show_finding(console: Console, number: int, finding: Finding) -> None:
@@ -127,7 +130,7 @@ def show_layers(console: Console, results: Results, top: int) -> None:
 
 
 def _layer_table(target: Target, top: int) -> Table:
-    ranked = sorted(target.layers, key=lambda layer: (not layer.wrong, -_error(layer)))
+    ranked = sorted(target.layers, key=lambda layer: (not layer.wrong, -layer.error))
     shown = {id(layer) for layer in ranked[: top or None]}
     which = "all" if len(shown) == len(target.layers) else f"the worst {len(shown)} of"
     table = ruled_table("layer", "SNR", "alone", "max", "mean", "cosine", "NaN/inf", "ch")
@@ -143,11 +146,6 @@ def _layer_table(target: Target, top: int) -> Table:
             row = plain(layer.name), _snr(stats), _snr(layer.isolated), *figures, channel
             table.add_row(*row, style="bold red" if layer.wrong else None)
     return table
-
-
-def _error(layer: Layer) -> float:
-    stats = layer.isolated or layer.accumulated
-    return stats.relative_error if stats else 0.0
 
 
 def _snr(stats: Stats | None) -> str:

@@ -6,6 +6,7 @@ import numpy as np
 
 from parity.core.errors import InputError
 from parity.core.tensors import Array, DeviceArray, Tensors, TensorSpec
+from parity.core.words import shapes_text
 from parity.run.reference import Reference
 
 
@@ -58,8 +59,7 @@ def bind_outputs(
         if view is None:
             found = tuple(TensorSpec(name, "", tuple(tensor.shape)) for name, tensor in outputs.items())
             reference.require_family(found, what)
-            shapes, wanted = (" and ".join(str(list(spec.shape)) for spec in side) for side in (found, specs))
-            raise InputError(f"{what} outputs {shapes}, but the reference outputs {wanted}")
+            raise InputError(f"{what} outputs {shapes_text(found)}, but the reference outputs {shapes_text(specs)}")
         bound[spec.name] = view
         del unused[name]
     return bound

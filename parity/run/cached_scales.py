@@ -1,7 +1,6 @@
 """A target whose INT8 scales come from a calibration cache."""
 
 from parity.core.results import Finding, StageResult, Target
-from parity.diagnose.judge import feeds_for
 from parity.diagnose.stale import covered, foreign_names, foreign_ranges
 from parity.graph.quantise import prepare, weighted_layers
 from parity.run.reference import Feeds, Reference
@@ -21,9 +20,7 @@ def cache_findings(reference: Reference, result: StageResult, target: Target) ->
     if stale := foreign_names(graph, cache, target.name):
         result.status, result.summary = "fail", f"the calibration cache is stale; {result.summary}"
         return [stale]
-    feeds = Feeds(
-        reference.samples[: reference.case.calibration_count], reference.input_stage, lambda f: feeds_for(graph, f)
-    )
+    feeds = Feeds(reference.samples[: reference.case.calibration_count], reference.input_stage, graph.named)
     stale = foreign_ranges(graph, cache, feeds, target.name)
     if stale and result.status != "fail":
         target.notes.append(stale.message)

@@ -10,14 +10,14 @@ from parity.backends.cuda.candidate import KernelCandidate, is_kernel
 from parity.core.errors import InputError, ParityError, UnsupportedError, one_line
 from parity.core.progress import track
 from parity.core.results import Finding, Target
-from parity.core.tensors import Sample, StageFunction, Tensors, Trace, first, to_numpy
+from parity.core.tensors import Sample, StageFunction, Tensors, Trace, as_floats, first, to_numpy
 from parity.diagnose.causes.base import Seen
 from parity.io.code import load_object
 from parity.io.out import OutFolder
 from parity.run.cause_check import InputCheck, check_for
 from parity.run.dumper import dump_stage
 from parity.run.network import Network
-from parity.run.outputs_check import OutputsCheck, as_floats, error_of
+from parity.run.outputs_check import OutputsCheck, error_of
 from parity.run.own_target import Check, Record, declared_precision
 from parity.run.own_tensors import shaped
 from parity.run.plan import TargetPlan
@@ -162,10 +162,10 @@ def _chain(
             if differs:
                 if not network.is_usual(alone[before]) and pipeline is network.reference.pipeline:
                     raise UnsupportedError("its input has another size")
-                trace = pipeline.finish(sample, {before: alone[before], "engine": network(alone[before])})
+                trace = pipeline.trace(sample, alone[before], network(alone[before]))
             for name in (name for name in candidates if name != before):
                 own = candidates[name](sample, trace, pipeline) if differs else alone[name]
-                earlier = {stage: trace[stage] for stage in pipeline.order[: pipeline.order.index(name)]}
+                earlier = {stage: trace[stage] for stage in pipeline.earlier(name)}
                 trace, differs = pipeline.finish(sample, earlier | {name: as_floats(own)}), True
     except ParityError:
         return None

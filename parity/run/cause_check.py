@@ -241,7 +241,7 @@ def check_for(network: Network, span: Sequence[str], slack: Slack = EXACT) -> Ca
 
 def finished(seen: Seen, stage: str) -> Trace:
     """The reference's later stages, run on the target's output for `stage`."""
-    earlier = seen.pipeline.order[: seen.pipeline.order.index(stage)]
+    earlier = seen.pipeline.earlier(stage)
     return seen.pipeline.finish(
         seen.sample, {n: seen.given[n] for n in earlier if n in seen.given} | {stage: seen.actual}
     )

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from parity.core.progress import track
 from parity.core.results import Layer
 from parity.core.tensors import Tensors, Trace, to_numpy
-from parity.io.dumps import write_stage
+from parity.io.dumps import stage_file, write_stage
 from parity.io.out import OutFolder
 from parity.run.evidence_layers import layer_detail, quantiser_on
 from parity.run.layers import LayerTable
@@ -16,7 +16,7 @@ FOLDER = "dumps/"
 
 def dump_stage(out: OutFolder, side: str, stem: str, stage: str, tensors: Tensors) -> str:
     """Write `dumps/<side>/<stem>/<stage>`, and return that path within `out`."""
-    name = f"{FOLDER}{side}/{stem}/{stage}.{'npy' if len(tensors) == 1 else 'npz'}"
+    name = f"{FOLDER}{side}/{stem}/{stage_file(stage, tensors)}"
     write_stage(out.claim(name).parent.parent, stem, stage, tensors)
     return name
 

@@ -1,6 +1,5 @@
 """The target `dumps`: what the user's own program saved, each stage judged on the dump before it."""
 
-from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -9,7 +8,8 @@ import numpy as np
 from parity.core.errors import InputError, UnsupportedError
 from parity.core.progress import track
 from parity.core.results import Agreement, Finding, StageResult, Target
-from parity.core.tensors import Sample, Tensors, Trace, first
+from parity.core.tensors import Sample, Tensors, Trace, all_finite, as_floats, first
+from parity.core.words import some
 from parity.diagnose.causes.base import Cause, Seen, distinct
 from parity.diagnose.causes.pool import EXACT
 from parity.diagnose.causes.unseen import Guess
@@ -19,7 +19,7 @@ from parity.run.cause_check import OF_CHOICE, CauseCheck, InputCheck, has_rows, 
 from parity.run.inputs import all_samples
 from parity.run.limits import FLOOR
 from parity.run.network import Network
-from parity.run.outputs_check import OutputsCheck, as_floats, error_of
+from parity.run.outputs_check import OutputsCheck, error_of
 from parity.run.own_target import Check, Record, declared_precision
 from parity.run.own_tensors import expected_specs, shaped
 from parity.run.plan import TargetPlan
@@ -37,33 +37,29 @@ def check_dumps(reference: Reference, plan: TargetPlan) -> tuple[Target, list[Fi
     for sample in track(plan.name, samples):
         inquiry.watch(sample)
     if folder.unrecognised:
-        inquiry.record.target.notes.append(f"not read, being no stage's dump: {_some(folder.unrecognised)}")
+        inquiry.record.target.notes.append(f"not read, being no stage's dump: {some(folder.unrecognised)}")
     inquiry.conclude()
     return inquiry.record.close("not dumped", problems)
-
-
-def _some(names: Sequence[object]) -> str:
-    return ", ".join(map(str, names[:3])) + (f" and {len(names) - 3:,} more" if len(names) > 3 else "")
 
 
 def _paired(reference: Reference, folder: DumpFolder) -> tuple[Samples, list[str]]:
     """The images that have every dumped stage, and what is missing on either side."""
     samples, problems = reference.samples, []
     if not folder.stems:
-        seen = f"; it holds {_some(folder.unrecognised)}" if folder.unrecognised else ""
+        seen = f"; it holds {some(folder.unrecognised)}" if folder.unrecognised else ""
         raise InputError(f"{folder.path}: no dumps, such as {samples.names[0]}/{reference.family.stages[0]}.npy{seen}")
     stages = {stage for name in samples.names for stage in folder.stages(name)}
     whole = [name for name in samples.names if stages and set(folder.stages(name)) == stages]
     if absent := [samples.paths[name].name for name in samples.names if not folder.stages(name)]:
-        problems.append(f"{folder.path} has no dumps for {_some(absent)}; dump them, or narrow --images")
+        problems.append(f"{folder.path} has no dumps for {some(absent)}; dump them, or narrow --images")
     if partial := [name for name in samples.names if folder.stages(name) and name not in whole]:
         files = [
             f"{folder.path / name / stage}.npy" for name in partial for stage in sorted(stages - {*folder.stages(name)})
         ]
-        problems.append(f"missing, though other images have that stage: {_some(files)}")
+        problems.append(f"missing, though other images have that stage: {some(files)}")
     known = {folder.find(name) for name in all_samples(reference.case, reference.family).names}
     if strays := [folder.source(stem, folder.stages(stem)[0]) for stem in folder.stems if stem not in known]:
-        problems.append(f"no image in --images goes with {_some(strays)}")
+        problems.append(f"no image in --images goes with {some(strays)}")
     if not whole:
         raise InputError("; ".join(problems))
     return samples.only(whole), problems
@@ -118,7 +114,7 @@ class _Inquiry:
     def watch(self, sample: Sample) -> None:
         reference, before = self.reference, self.reference.pipeline.before
         feeds = reference.feeds(sample)
-        right = reference.pipeline.finish(sample, {before.name: feeds, "engine": self.network(feeds)})
+        right = reference.pipeline.trace(sample, feeds, self.network(feeds))
         checks, placement = list(self.checks), None
         if isinstance(own := checks[0], InputCheck):
             actual = self._read(sample, before.name, feeds)
@@ -163,7 +159,7 @@ class _Inquiry:
             seen, trace = replace(seen, pipeline=self.reference.pipeline, given=right), right
             note = f"its {last} is the reference's, as if the dump before it were not what went in"
             self.record.target.notes += [note] * (note not in self.record.target.notes)
-        usable = all(np.isfinite(a).all() for a in trace[max(trace, key=pipeline.order.index)].values())
+        usable = all_finite(trace[max(trace, key=pipeline.order.index)])
         if isinstance(pipeline.stages.get(last), Masks) and "nms" not in self.dumped and len(self.checks) > 1:
             usable &= len(first(seen.actual)) == len(first(given[last]))
         if usable:
@@ -174,7 +170,7 @@ class _Inquiry:
         actual = seen.actual
         if has_rows(pipeline.stages.get(last)) and first(actual).dtype == np.uint16 and first(actual)[:, 4].any():
             actual = {last: first(actual).view(np.float16)}
-        earlier = pipeline.order[: pipeline.order.index(last)]
+        earlier = pipeline.earlier(last)
         own = as_floats(actual) if last == "engine" or has_rows(pipeline.stages.get(last)) else actual
         return {name: seen.given[name] for name in earlier} | {last: own}
 
@@ -183,7 +179,7 @@ class _Inquiry:
         for check in checks:
             source = pipeline.order[pipeline.order.index(check.span[0]) - 1]
             if has_rows(pipeline.stages.get(source)) and has_rows(pipeline.stages[check.span[-1]]):
-                earlier = {name: right[name] for name in pipeline.order[: pipeline.order.index(source)]}
+                earlier = {name: right[name] for name in pipeline.earlier(source)}
                 self._watch_span(
                     check, sample, pipeline, earlier | {source: self._read(sample, source, right[source])}, right
                 )

@@ -22,12 +22,8 @@ class EngineCheck:
 
     def add(self, sample: Sample, right: Trace, outputs: Tensors) -> Trace:
         """`outputs` came from the same input as `right`'s. Returns them finished by the reference's later stages."""
-        parts = self.pipeline.parts
-        for (name, wanted), got in zip(parts(right["engine"]).items(), parts(outputs).values(), strict=True):
-            self._meter.add(name, wanted, got)
-        self._meter.finish_image(sample.name)
-        before = self.pipeline.before.name
-        finished = self.pipeline.finish(sample, {before: right[before], "engine": outputs})
+        self.pipeline.measure(self._meter, right["engine"], outputs, sample.name)
+        finished = self.pipeline.trace(sample, right[self.pipeline.before.name], outputs)
         self.agreements.append(self.pipeline.agreement(right, finished))
         self.agreement += self.agreements[-1]
         if self._quantised:

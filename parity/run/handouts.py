@@ -11,7 +11,7 @@ from PIL import Image
 from parity.core.errors import InputError
 from parity.core.progress import track
 from parity.core.tensors import Array
-from parity.io.dumps import write_raw, write_stage
+from parity.io.dumps import stage_file, write_raw, write_stage
 from parity.io.out import OutFolder
 from parity.run.reference import Reference
 from parity.stages.preprocess import Preprocess
@@ -25,11 +25,10 @@ def write_inputs(reference: Reference) -> tuple[Path, str]:
     out, before = OutFolder(reference.job.out), reference.pipeline.before.name
     out.clear("inputs/")
     graph = reference.deployed or reference.weights.graph
-    own = ["images" if name == "preprocess" else name for name in reference.example]  # As Parity and YOLO export it.
-    names, loads = [spec.name for spec in graph.inputs] if graph else own, []
+    names, loads = [spec.name for spec in graph.inputs] if graph else list(reference.export_feeds), []
     for sample in track("writing inputs", reference.samples):
         for stage, tensors in reference.trace(sample).items():
-            path = out.claim(f"inputs/{sample.name}/{stage}.{'npy' if len(tensors) == 1 else 'npz'}")
+            path = out.claim(f"inputs/{sample.name}/{stage_file(stage, tensors)}")
             write_stage(path.parent.parent, sample.name, stage, tensors)
             for name, tensor in tensors.items() if stage in (before, "engine") else ():
                 file = stage if len(tensors) == 1 else f"{stage}.{name.replace('/', '_')}"

@@ -13,6 +13,7 @@ import msgspec
 import numpy as np
 
 from parity.core.errors import InputError
+from parity.core.words import shapes_text
 from parity.families import FAMILIES
 from parity.io.code import names_code
 from parity.run.job import Job
@@ -85,7 +86,7 @@ def _recognise(job: Job, search: bool) -> tuple[Reference, list[str]]:
 
 def _case_text(reference: Reference, rivals: list[str], file: Path, has_images: bool) -> str:
     case, stages = msgspec.to_builtins(reference.case), reference.family.stages
-    shapes = " and ".join(str(list(spec.shape)) for spec in reference.output_specs)
+    shapes = shapes_text(reference.output_specs)
     lines = [f"# Run it with: parity run --model {_value(str(file))}", "", f"# The model outputs {shapes}."]
     lines += [f"# That would fit {' or '.join(rivals)} too, which decodes it otherwise: check."] if rivals else []
     lines += [f"family = {_value(reference.family.name)}"]

@@ -2,6 +2,7 @@
 
 from parity.core.case import Case
 from parity.core.errors import InputError
+from parity.core.words import plural
 from parity.families.base import Family
 from parity.io.calibration_cache import is_cache
 from parity.io.samples import Samples
@@ -40,4 +41,4 @@ def weights_label(case: Case) -> str:
 
 def headline(case: Case, count: int) -> str:
     source = case.images or ("generated scenes" if case.weights is None else "the sample photos")
-    return f"{weights_label(case)}, on {count:,} {'input' if count == 1 else 'inputs'} from {source}"
+    return f"{weights_label(case)}, on {plural(count, 'input')} from {source}"

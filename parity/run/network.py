@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from parity.core import cache
 from parity.core.case import Precision
 from parity.core.errors import ParityError, UnsupportedError, one_line
-from parity.core.tensors import Tensors, TensorSpec, first
+from parity.core.tensors import Tensors, first, specs_of
 from parity.diagnose.causes.base import placed
 from parity.diagnose.causes.recipe import Colour
 from parity.run import limits
@@ -73,7 +73,3 @@ class Network:
             except ParityError:  # The stages that do not read the network's outputs can still be judged.
                 pass
         return placed(pipeline, placement)
-
-
-def specs_of(tensors: Tensors) -> tuple[TensorSpec, ...]:
-    return tuple(TensorSpec(name, array.dtype.name, array.shape) for name, array in tensors.items())

@@ -3,10 +3,10 @@
 import numpy as np
 
 from parity.core.errors import InputError
-from parity.core.tensors import Array, Tensors, TensorSpec, first
+from parity.core.tensors import Array, Tensors, TensorSpec, first, specs_of
+from parity.core.words import shapes_text
 from parity.run.binding import laid_out
 from parity.run.cause_check import has_rows
-from parity.run.network import specs_of
 from parity.stages.base import Stage
 from parity.stages.classes import TopFive
 from parity.stages.masks import Masks
@@ -27,7 +27,7 @@ def expected_specs(stage: Stage | None, right: Tensors) -> tuple[TensorSpec, ...
 
 def shaped(stage: Stage | None, right: Tensors, tensors: Tensors, what: object) -> Tensors:
     """`tensors` under the names and in the layout of `right`. `what` is the file or function to name in an error."""
-    found = " and ".join(str(list(array.shape)) for array in tensors.values()) or "empty"
+    found = shapes_text(tensors.values()) or "empty"
     if odd := [array.dtype for array in tensors.values() if array.dtype.kind in "cOSUMm"]:
         raise InputError(f"{what}: holds {odd[0].name}, not real numbers")
     if stage is None or len(right) > 1:

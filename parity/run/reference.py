@@ -17,6 +17,7 @@ from parity.core.case import Calibrator, Case, Precision
 from parity.core.errors import InputError, ParityError, one_line
 from parity.core.progress import announce
 from parity.core.tensors import DeviceArray, Sample, ShapeRange, Tensors, TensorSpec, Trace, to_numpy
+from parity.core.words import shapes_text
 from parity.diagnose.stale import apply_cache
 from parity.families import FAMILIES
 from parity.graph.convert import to_float_type
@@ -88,7 +89,7 @@ class Reference:
         if self.family.fits(self.case, outputs):
             return
         others = [name for name in FAMILIES.names() if FAMILIES.load(name)().fits(self.case, outputs)]
-        shapes = " and ".join(str(list(spec.shape)) for spec in outputs)
+        shapes = shapes_text(outputs)
         hint = f"try --model {' or '.join(others)}" if others else self.family.misfit(self.case, outputs)
         hint = hint or "to compare its tensors alone, leave out --model and give .npz inputs as --images"
         raise InputError(f"{what} outputs {shapes}, which is not what {self.family.name} outputs; {hint}")
@@ -121,6 +122,11 @@ class Reference:
     def example(self) -> Tensors:
         return self.feeds(self.samples[0])
 
+    @property
+    def export_feeds(self) -> Tensors:
+        """`example`, under the names that Parity and YOLO give an export's inputs."""
+        return {"images" if name == "preprocess" else name: array for name, array in self.example.items()}
+
     @cached_property
     def samples_key(self) -> str:
         """Changes with the images and with the conventions of any stage."""
@@ -131,12 +137,7 @@ class Reference:
 
     def graph_feeds(self, feeds: Tensors) -> Tensors:
         """`feeds` under the names of the float graph's inputs."""
-        names = [spec.name for spec in self.graph.inputs]
-        return (
-            {name: feeds[name] for name in names}
-            if feeds.keys() >= set(names)
-            else dict(zip(names, feeds.values(), strict=False))
-        )
+        return self.graph.named(feeds)
 
     def trace(self, sample: Sample) -> Trace:
         """Every stage's right output."""
@@ -144,7 +145,7 @@ class Reference:
         outputs = self.outputs(feeds)
         if not all(array.size and np.isfinite(array).all() for array in outputs.values()):
             raise InputError(f"the reference's own output is empty, NaN or infinite on {sample.path}")
-        return self.pipeline.finish(sample, {self.input_stage.name: feeds, "engine": outputs})
+        return self.pipeline.trace(sample, feeds, outputs)
 
     def outputs(self, feeds: Tensors) -> Tensors:
         """The reference network's outputs, from the cache if it has them."""
@@ -190,7 +191,7 @@ class Reference:
     def graph(self) -> Graph:
         if self.weights.graph:
             return self.weights.graph
-        feeds = {"images" if name == "preprocess" else name: array for name, array in self.example.items()}
+        feeds = self.export_feeds
         ranges = dict(zip(feeds, self.input_ranges(), strict=True))
 
         def build() -> onnx.ModelProto:

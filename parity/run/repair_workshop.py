@@ -8,7 +8,7 @@ from parity.core.errors import InputError
 from parity.core.progress import track
 from parity.core.repair import Study
 from parity.core.results import StageResult, Target
-from parity.diagnose.judge import Judge, feeds_for
+from parity.diagnose.judge import Judge
 from parity.diagnose.repair.restore import float_versions
 from parity.diagnose.study import Calibration, study
 from parity.graph.model import Graph
@@ -70,7 +70,7 @@ class Workshop:
 
     @property
     def feeds(self) -> Feeds:
-        return Feeds(self.images.calibration, self.reference.input_stage, lambda feeds: feeds_for(self.graph, feeds))
+        return Feeds(self.images.calibration, self.reference.input_stage, lambda feeds: self.graph.named(feeds))
 
     @cached_property
     def calibration(self) -> Calibration:

@@ -16,7 +16,8 @@ from parity.core.errors import InputError, ParityError
 from parity.core.progress import track
 from parity.core.results import Finding, StageResult, Target
 from parity.core.stats import Stats
-from parity.core.tensors import Tensors, TensorSpec
+from parity.core.tensors import Tensors, specs_of
+from parity.core.words import shapes_text
 from parity.graph.model import Graph
 from parity.run import limits
 from parity.run.binding import bind_inputs, bind_outputs
@@ -55,8 +56,8 @@ class Trial:
             # With too few images, dimmer copies stand in: equal batch mates could not show a dependence.
             self.pictures.append({name: array / (1 + index // len(samples)) for name, array in feeds.items()})
         self.right = [reference.outputs(feeds) for feeds in self.pictures]
-        self._specs = tuple(TensorSpec(name, a.dtype.name, a.shape) for name, a in self.right[0].items())
-        self._parts = reference.family.pipeline(case, self._specs).parts
+        self._specs = specs_of(self.right[0])
+        self._pipeline = reference.family.pipeline(case, self._specs)
 
     @cached_property
     def slots(self) -> list[int]:
@@ -76,15 +77,13 @@ class Trial:
         try:
             return [bind_outputs(self.reference, slot, "it", self._specs) for slot in slots]
         except InputError as error:
-            found, wanted = (" and ".join(str(list(a.shape)) for a in s.values()) for s in (outputs, self.right[0]))
+            found, wanted = shapes_text(outputs.values()), shapes_text(self.right[0].values())
             raise ParityError(f"it outputs {found}, where the reference outputs {wanted} for one image") from error
 
     def measure(self, expected: list[Tensors], actual: list[Tensors]) -> dict[str, Stats]:
         meter = CpuMeter()
         for slot, (wanted, got) in enumerate(zip(expected, actual, strict=True)):
-            for (name, part), other in zip(self._parts(wanted).items(), self._parts(got).values(), strict=True):
-                meter.add(name, part, other)
-            meter.finish_image(f"slot {slot}")
+            self._pipeline.measure(meter, wanted, got, f"slot {slot}")
         return meter.totals()
 
 
@@ -125,7 +124,7 @@ class ShapeCheck:
     @cached_property
     def _precision(self) -> Precision:
         """On a GPU, other shapes get other kernels, which may use TF32."""
-        return "tf32" if self.engine.precision == "fp32" and self.engine.device != "cpu" else self.engine.precision
+        return self.engine.loosest_precision
 
     @cached_property
     def _emulation(self) -> Callable[[Tensors], Tensors]:

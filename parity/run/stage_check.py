@@ -2,7 +2,7 @@
 
 from parity.compare.stats import CpuMeter
 from parity.core.evidence import InputPair
-from parity.core.results import Agreement, Finding, StageResult, Status
+from parity.core.results import StageResult, Status
 from parity.core.tensors import Sample, Tensors, Trace, first
 from parity.run.evidence_inputs import MOST_INPUTS, input_pair
 from parity.run.evidence_pictures import Worst
@@ -39,7 +39,7 @@ class StageCheck:
     def compare(self, sample: Sample, given: Trace, expected: Tensors, actual: Tensors) -> Comparison:
         return self.stage.compare(expected, actual, sample, given)
 
-    def result(self, agreement: Agreement | None = None) -> StageResult:
+    def result(self) -> StageResult:
         status: Status = "fail" if self.failed else "pass"
         if self._worst is None:
             status, summary = "error", f"no {self.pipeline.unit} on either side, so nothing was compared"
@@ -49,21 +49,7 @@ class StageCheck:
         else:
             summary = f"at worst, {self._worst[1].summary}"
         parts, inputs = self._meter.totals(), self._inputs.items
-        return StageResult(
-            name=self.stage.name, status=status, summary=summary, isolated=parts, agreement=agreement, inputs=inputs
-        )
-
-    def findings(self, target: str) -> list[Finding]:
-        if not self.failed:
-            return []
-        return [
-            Finding(
-                target=target,
-                stage=self.stage.name,
-                message=self.result().summary,
-                evidence={"images": self.failed[:20]},
-            )
-        ]
+        return StageResult(name=self.stage.name, status=status, summary=summary, isolated=parts, inputs=inputs)
 
 
 def _rank(comparison: Comparison) -> tuple[bool, float]:

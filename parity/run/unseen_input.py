@@ -112,7 +112,7 @@ def guess_input(
         return None
     for sample in track("dumps against the reference", samples):
         feeds = reference.feeds(sample)
-        right = reference.pipeline.finish(sample, {stage.name: feeds, "engine": network(feeds)})
+        right = reference.pipeline.trace(sample, feeds, network(feeds))
         try:
             distances.watch(Seen(sample, reference.pipeline, right, read(sample, right[last])))
         except InputError as error:

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from parity.core import cache
-from parity.core.case import Case
+from parity.core.case import QUANTISED, Case
 from parity.core.errors import InputError, one_line
 from parity.core.paths import resource
 from parity.core.progress import announce
@@ -61,7 +61,7 @@ class Weights:
         if self.path is None or self._suffix != ".onnx":
             return None
         graph = Graph.load(self.path)
-        if graph.precision in ("int8", "fp8"):
+        if graph.precision in QUANTISED:
             raise InputError(f"{self.path} is quantised; the reference must be float. To check it, give it as --onnx")
         return widen(graph)
 

@@ -29,7 +29,7 @@ def compare_rows(
 ) -> Comparison:
     """Every row must have its twin, save those whose score is within a hair of `threshold`."""
     if actual.ndim != 2 or actual.shape[1] not in (6, expected.shape[1]):
-        return Comparison(f"the tensor is {list(actual.shape)}, expected [N,{expected.shape[1]}]", severity=np.inf)
+        return Comparison.misshapen(actual, f"[N,{expected.shape[1]}]")
     matches = match(expected, actual)
     wanted, got = matches.pairs
     counts = Counter[str](matches.changes(pixel_tolerance(wanted, pixels), score))

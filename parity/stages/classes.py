@@ -60,8 +60,7 @@ class TopFive(Stage):
     def compare(self, expected: Tensors, actual: Tensors, sample: Sample, trace: Trace) -> Comparison:
         wanted, got = first(expected), first(actual)
         if not self.well_formed(got):
-            form = f"the tensor is {list(got.shape)}, expected up to {len(wanted)} rows of class and probability"
-            return Comparison(form, severity=np.inf)
+            return Comparison.misshapen(got, f"up to {len(wanted)} rows of class and probability")
         wanted, deserved = wanted[: len(got)], self.shares(trace)[got[:, 0].astype(np.intp)]
         off = float(np.nan_to_num(np.abs(got[:, 1] - wanted[:, 1]), nan=np.inf).max())
         summary = f"probabilities off by up to {off:.2g}"

@@ -80,7 +80,7 @@ class Masks(Stage):
         if not len(wanted) and not got.size:
             return Comparison(None, "nothing on either side", empty=True)
         if got.shape != wanted.shape:
-            return Comparison(f"the tensor is {list(got.shape)}, expected {list(wanted.shape)}", severity=np.inf)
+            return Comparison.misshapen(got, list(wanted.shape))
         got = binary(got)
         wrong = self._wrong_pixels(wanted, got, trace)
         if wrong.any():  # The rows of `nms` may come in any order, and the masks with them.

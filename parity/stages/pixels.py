@@ -64,7 +64,7 @@ class PixelClasses(Stage):
     def compare(self, expected: Tensors, actual: Tensors, sample: Sample, trace: Trace) -> Comparison:
         wanted, got = first(expected), first(actual)
         if np.squeeze(got).shape != np.squeeze(wanted).shape:
-            return Comparison(f"the tensor is {list(got.shape)}, expected {list(wanted.shape)}", severity=np.inf)
+            return Comparison.misshapen(got, list(wanted.shape))
         got = got.reshape(wanted.shape)
         changed = wanted != got
         scores = self.scores(trace)[changed].astype(np.float32)

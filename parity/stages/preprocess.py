@@ -101,7 +101,7 @@ class Preprocess(Stage):
     def compare(self, expected: Tensors, actual: Tensors, sample: Sample, trace: Trace) -> Comparison:
         wanted, got = first(expected), first(actual)
         if got.shape != wanted.shape:
-            return Comparison(f"the tensor is {list(got.shape)}, expected {list(wanted.shape)}", severity=np.inf)
+            return Comparison.misshapen(got, list(wanted.shape))
         levels = self._levels_apart(wanted, got)
         if levels > TOLERANCE_LEVELS and self.settings.antialias and self.settings.sampling == "cubic":
             levels = min(levels, *(self._levels_apart(other, got) for other in self._in_either_order(sample)))

@@ -19,7 +19,7 @@ from parity.core.paths import write_atomically
 from parity.core.results import Results
 from parity.report.gate import show_gate
 from parity.report.publish import publish, publishing
-from parity.report.terminal import finding_title, plain, show_results, showing_progress
+from parity.report.terminal import finding_line, plain, show_results, showing_progress
 from parity.run.execute import Run
 from parity.run.gate.beside import gate_beside
 from parity.run.inputs import weights_label
@@ -184,7 +184,7 @@ class StageItem(pytest.Item):
             pytest.skip(result.summary)
         if result.status != "pass":
             findings = [finding for finding in outcome.findings if self._stage in (finding.stage, GATE_STAGE)]
-            lines = [f"{finding_title(finding)} {finding.message}. {finding.fix}" for finding in findings]
+            lines = [finding_line(finding) for finding in findings]
             pytest.fail("\n".join(plain(line).plain for line in lines or [result.summary]), pytrace=False)
 
     def reportinfo(self) -> tuple[str, int, str]:

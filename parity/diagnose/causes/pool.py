@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from parity.core.tensors import Array
-from parity.stages.boxes import HALF_STEP, PIXEL_TOLERANCE, SCORE_TOLERANCE
+from parity.stages.boxes import PIXEL_TOLERANCE, SCORE_TOLERANCE, pixel_tolerance
 
 _IDENTICAL = 1e-5
 """Scores that agree to float32's rounding do so by no coincidence."""
@@ -93,7 +93,7 @@ class Twins:
 
 def leeway(rows: Array, pixels: float = PIXEL_TOLERANCE) -> Array:
     """`[N,4]`: how far each corner may be off through the stage's own rounding."""
-    return np.repeat(pixels + HALF_STEP * np.abs(rows[:, :4]).max(1, initial=0, keepdims=True), 4, 1)
+    return np.repeat(pixel_tolerance(rows, pixels)[:, None], 4, 1)
 
 
 def find_twins(rows: Array, pool: Pool, own: Array, slack: Slack, gain: float = 1.0) -> Twins | None:

@@ -16,7 +16,7 @@ from parity.diagnose.judge import Judge
 from parity.diagnose.study import CALIBRATORS, Calibration
 from parity.graph.calibrate import calibrate
 from parity.graph.convert import to_float_type
-from parity.graph.model import FLOAT_TYPES, Graph
+from parity.graph.model import FLOAT_TYPES, FP16_MAX, Graph
 from parity.graph.quantise import default_layers, insert, weighted_layers
 
 _RANKED_EXAMPLES = 16
@@ -24,7 +24,7 @@ _PERCENTILES = (99.9999, 100, 99.999)
 """Each tensor's range is the first of these, unless another halves its harm: smaller differences are noise."""
 _CLEARLY_BETTER = 0.8
 """Likewise, a plain calibrator is taken only if its drop is below this part of the tuned ranges'."""
-_FP16_LIMIT = 65504 / 2
+_FP16_LIMIT = FP16_MAX / 2
 """Other images will reach further than the calibration's did."""
 
 

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from parity.core.case import Precision
 from parity.core.errors import ParityError, one_line
-from parity.graph.model import QUANTISERS, WEIGHTED, Graph, reads
+from parity.graph.model import QUANTISERS, STANDARD_DOMAINS, WEIGHTED, Graph, reads
 from parity.graph.replay import arithmetic, layers, movement, quantisation, resize  # noqa: F401 (they register)
 from parity.graph.replay.fallback import Fallback
 from parity.graph.replay.numbers import HALVES, as_tensor, round_to, round_to_tf32
@@ -96,7 +96,7 @@ class Compiler:
         )
 
     def _function(self, node: NodeProto, active: bool) -> Function | None:
-        if node.domain not in ("", "ai.onnx") and node.op_type not in QUANTISERS:
+        if node.domain not in STANDARD_DOMAINS and node.op_type not in QUANTISERS:
             return None
         for builder in (self.swaps.get(node.op_type) if active else None, BUILDERS.get(node.op_type)):
             try:

@@ -102,7 +102,7 @@ def _row(layer: Layer, place: int, inputs: list[int], culprit: bool) -> LayerRow
 
 
 def _error(stats: Stats | None) -> float | None:
-    return _short(stats.rms_error / max(stats.reference_rms, 1e-30)) if stats else None
+    return _short(stats.finite_error) if stats else None
 
 
 def _short(value: float | None) -> float | None:

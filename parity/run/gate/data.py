@@ -14,8 +14,9 @@ from parity.core import cache
 from parity.core.case import QUANTISED
 from parity.core.devices import cores, gpu_name
 from parity.core.errors import InputError, unknown
+from parity.core.words import plural
 from parity.io.calibration_cache import is_cache
-from parity.io.labels import Labels, plural
+from parity.io.labels import Labels
 from parity.io.samples import Samples
 from parity.run.inputs import calibration_samples
 from parity.run.plan import CANDIDATES, DUMPS, TargetPlan

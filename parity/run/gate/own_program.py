@@ -5,10 +5,9 @@ from functools import partial
 from pathlib import Path
 
 from parity.core.errors import InputError
-from parity.core.tensors import Sample, StageFunction, Tensors, Trace
+from parity.core.tensors import Sample, StageFunction, Tensors, Trace, as_floats
 from parity.io.dumps import DumpFolder
 from parity.run.candidates_target import load_candidate
-from parity.run.outputs_check import as_floats
 from parity.run.own_tensors import expected_specs, shaped
 from parity.run.plan import DUMPS, TargetPlan
 from parity.run.reference import Reference
