@@ -5,6 +5,7 @@ import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 from types import SimpleNamespace
+from typing import Any
 
 from parity.core.progress import track
 from parity.core.tensors import Tensors
@@ -12,7 +13,8 @@ from parity.graph.model import Graph
 from parity.graph.storage import is_large, save_model
 
 
-def quantise_with_defaults(graph: Graph, feeds: Sequence[Tensors]) -> Graph:
+def quantise_with_defaults(graph: Graph, feeds: Sequence[Tensors], **options: Any) -> Graph:
+    """`options` are arguments of `quantize_static` that replace its defaults."""
     from onnxruntime.quantization import quantize_static
 
     stream = track("Quantising with ONNX Runtime's defaults", feeds)
@@ -27,6 +29,7 @@ def quantise_with_defaults(graph: Graph, feeds: Sequence[Tensors]) -> Graph:
                 result,
                 SimpleNamespace(get_next=lambda: next(stream, None)),
                 use_external_data_format=is_large(graph.model),
+                **options,
             )
             return Graph.load(result)
     finally:

@@ -15,12 +15,12 @@ LARGE_BYTES = 1_800_000_000
 _INLINE_BYTES = 1024
 
 
-def save_model(model: onnx.ModelProto, path: Path) -> None:
-    """A large model's weights go beside it, in `<name>.data`. The model itself is left as it is."""
+def save_model(model: onnx.ModelProto, path: Path, weights: str = "") -> None:
+    """A large model's weights go beside it, in `weights` or else `<name>.data`. The model itself is left as it is."""
     if not is_large(model):
         path.write_bytes(model.SerializeToString())
         return
-    light, location = _without_weights(model), f"{path.name}.data"
+    light, location = _without_weights(model), weights or f"{path.name}.data"
     with path.with_name(location).open("wb") as file:
         for full, stub in zip(model.graph.initializer, light.graph.initializer, strict=True):
             if stub.data_location == onnx.TensorProto.EXTERNAL:

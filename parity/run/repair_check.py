@@ -5,7 +5,7 @@ from itertools import islice
 
 from parity.core.case import Precision
 from parity.core.errors import ParityError, UnsupportedError
-from parity.core.paths import write_atomically
+from parity.core.paths import atomic, write_atomically
 from parity.core.progress import track
 from parity.core.repair import Culprit, FloatLayer, Repair, Verification
 from parity.core.results import Finding, StageResult, Target
@@ -21,6 +21,7 @@ from parity.graph.convert import to_float_type
 from parity.graph.model import Graph
 from parity.graph.ort_defaults import quantise_with_defaults
 from parity.graph.quantise import default_layers, insert
+from parity.graph.storage import is_large, save_model
 from parity.io.out import OutFolder
 from parity.run.binding import bind_inputs
 from parity.run.gate.scoring import score
@@ -67,10 +68,11 @@ def check_repair(reference: Reference, plan: TargetPlan, out: OutFolder, ort_def
     models["float.onnx"] = "the float model whose nodes the lists name", graph
     if ort_defaults:
         models["original.onnx"] = "the model before its repair", original
-    files = {name: (purpose, model.model.SerializeToString()) for name, (purpose, model) in models.items()}
-    files |= {name: (purpose, text.encode()) for name, (purpose, text) in recipes(graph, kept, precision).items()}
-    for name, (_, content) in files.items():
-        write_atomically(out.claim(name), content)
+    texts = recipes(graph, kept, precision)
+    for name, (_, model) in models.items():
+        _write_model(out, name, model)
+    for name, (_, text) in texts.items():
+        write_atomically(out.claim(name), text.encode())
     repair = Repair(
         met=met,
         summary=_summary(after, goal, share, precision),
@@ -87,7 +89,7 @@ def check_repair(reference: Reference, plan: TargetPlan, out: OutFolder, ort_def
         curve=search.curve,
         before=before,
         after=after,
-        files={name: purpose for name, (purpose, _) in files.items()},
+        files={name: purpose for name, (purpose, _) in (*models.items(), *texts.items())},
     )
     target.notes += workshop.notes
     if len(tried) > 1:
@@ -107,6 +109,12 @@ def check_repair(reference: Reference, plan: TargetPlan, out: OutFolder, ort_def
         fix += f" The search leaves at least {LEAST_SHARE:.0%} of the multiply-adds in {precision.upper()}."
     findings = [] if met else [Finding(target=target.name, stage="engine", message=repair.summary, fix=fix)]
     return RepairOutcome(target, findings, repair, study)
+
+
+def _write_model(out: OutFolder, name: str, graph: Graph) -> None:
+    weights = out.claim(f"{name}.data").name if is_large(graph.model) else ""
+    with atomic(out.claim(name)) as scratch:
+        save_model(graph.model, scratch, weights)
 
 
 def _original(workshop: Workshop, ort_defaults: bool) -> Graph:

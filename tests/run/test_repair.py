@@ -3,7 +3,6 @@
 import json
 import re
 import shlex
-from types import SimpleNamespace
 
 import numpy as np
 import onnx
@@ -16,8 +15,10 @@ from parity.cli.main import app
 from parity.core.errors import InputError
 from parity.core.tensors import first
 from parity.diagnose.repair.restore import float_versions
+from parity.graph import storage
 from parity.graph.convert import to_float_type
 from parity.graph.model import Graph
+from parity.graph.ort_defaults import quantise_with_defaults
 from parity.graph.quantisers import quantiser_behind
 from parity.graph.session import Session
 from parity.io.samples import Samples
@@ -43,17 +44,6 @@ def float_convolutions(graph):
     return {n.name for n in graph.nodes if n.op_type == "Conv" and not quantiser_behind(graph, n.input[1])}
 
 
-def ort_quantised(graph, feeds, folder, **options):
-    from onnxruntime.quantization import quantize_static
-
-    stream = iter(feeds)
-    onnx.save(graph.model, folder / "in.onnx")
-    quantize_static(
-        folder / "in.onnx", folder / "q.onnx", SimpleNamespace(get_next=lambda: next(stream, None)), **options
-    )
-    return Graph.load(folder / "q.onnx")
-
-
 def test_default_int8_is_blamed_and_repaired(story, reference):
     results, out = story
     repair = results.repair
@@ -65,6 +55,14 @@ def test_default_int8_is_blamed_and_repaired(story, reference):
     assert shares == sorted(shares, reverse=True) and repair.share in shares
     assert float_convolutions(Graph.load(out / "repaired.onnx")) == {layer.name for layer in repair.float_layers}
     assert api.load_results(out).repair == repair
+
+
+def test_a_model_too_large_for_protobuf_is_written_with_its_weights_beside_it(reference, monkeypatch, tmp_path):
+    monkeypatch.setattr(storage, "LARGE_BYTES", 0)
+    api.repair("yolov8", precision="fp16", out=tmp_path, **SMALL | {"limit": 2, "calibration_count": 1})
+    assert (tmp_path / "repaired.onnx.data").stat().st_size > (tmp_path / "repaired.onnx").stat().st_size
+    assert Graph.load(tmp_path / "repaired.onnx").precision == "fp16"
+    assert Graph.load(tmp_path / "float.onnx").initializers.keys() == reference.graph.initializers.keys()
 
 
 def test_the_study_shows_that_entropy_clips(story):
@@ -94,8 +92,7 @@ def test_each_tool_is_given_the_same_layers(story, reference, tmp_path):
     kept, graph = {layer.name for layer in results.repair.float_layers}, Graph.load(out / "float.onnx")
     options = json.loads((out / "keep_float.onnxruntime.json").read_text())
     assert (
-        kept
-        and float_convolutions(ort_quantised(graph, reference.calibration_feeds()[:1], tmp_path, **options)) == kept
+        kept and float_convolutions(quantise_with_defaults(graph, reference.calibration_feeds()[:1], **options)) == kept
     )
     patterns = json.loads((out / "keep_float.modelopt.json").read_text())["nodes_to_exclude"]
     assert {name for name in graph.by_name if any(re.match(pattern, name) for pattern in patterns)} == kept
@@ -109,7 +106,7 @@ def test_the_float_model_is_recovered_from_a_quantised_file(reference, tmp_path,
 
     feeds = reference.calibration_feeds()[:1]
     options = {"quant_format": QuantFormat[form], "activation_type": QuantType.QUInt8}
-    restored = next(float_versions(ort_quantised(reference.graph, feeds, tmp_path, **options), reference.graph))
+    restored = next(float_versions(quantise_with_defaults(reference.graph, feeds, **options), reference.graph))
     assert restored.precision == "fp32"
     assert float_convolutions(restored) == float_convolutions(reference.graph)
     right, got = (first(Session(graph.model).run(feeds[0])) for graph in (reference.graph, restored))
