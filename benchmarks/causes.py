@@ -30,7 +30,7 @@ def make_rig(folder, data, count, size):
     return Rig(folder, YOLO(weights).model.float().eval(), photos, size, weights=weights)
 
 
-def trials(rig, rng, options):
+def trials(rng, options):
     """Each part's name, faults and dumped stages."""
     for _ in range(options.seeds):
         for fault in FAULTS:
@@ -57,7 +57,7 @@ def main():
     rng, scores = np.random.default_rng(options.seed), defaultdict(list)
     with tempfile.TemporaryDirectory() as folder:
         rig = make_rig(Path(folder), options.data, options.images, options.size)
-        for part, faults, stages in trials(rig, rng, options):
+        for part, faults, stages in trials(rng, options):
             started = time.process_time()
             if part in options.parts and (outcome := rig.trial(rng, faults, stages)):
                 trial, switches = outcome

@@ -9,10 +9,10 @@ import tempfile
 from pathlib import Path
 
 import numpy as np
-import onnx
 
 from benchmarks.measure import PARITY, data, measure
 from parity.graph.ort_defaults import quantise_with_defaults
+from parity.graph.storage import save_model
 from parity.run.job import Job
 from parity.run.reference import Reference
 
@@ -35,8 +35,8 @@ print(len(debug.compute_activation_error(debug.create_activation_matching(seen["
 
 def prepare(folder: Path, weights: Path, photos: Path) -> None:
     reference = Reference(Job.of(weights=weights, images=photos, limit=8))
-    onnx.save(reference.graph.model, folder / "float.onnx")
-    onnx.save(quantise_with_defaults(reference.graph, reference.calibration_feeds()).model, folder / "int8.onnx")
+    save_model(reference.graph.model, folder / "float.onnx")
+    save_model(quantise_with_defaults(reference.graph, reference.calibration_feeds()).model, folder / "int8.onnx")
     np.save(folder / "inputs.npy", [reference.feeds(sample)["preprocess"] for sample in reference.samples])
     (folder / "loader.py").write_text(LOADER)
 
@@ -80,9 +80,8 @@ def main() -> None:
             print(f"qdq_loss_debug {debug}")
             slow = polygraphy(folder, "int8.onnx")
             for label in list(rows)[:-1]:
-                print(
-                    f"{label:55}{slow / seconds[label]:5.1f}x Polygraphy {debug.seconds / seconds[label]:5.1f}x qdq_loss_debug"
-                )
+                ours = seconds[label]
+                print(f"{label:55}{slow / ours:5.1f}x Polygraphy {debug.seconds / ours:5.1f}x qdq_loss_debug")
 
 
 if __name__ == "__main__":

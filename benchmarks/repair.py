@@ -13,31 +13,22 @@ import os
 import tempfile
 import time
 from pathlib import Path
-from types import SimpleNamespace
 
-import onnx
-
+from benchmarks.measure import data
 from parity import api
 from parity.core.devices import gpu_name
 from parity.core.tensors import first
 from parity.graph.model import Graph
 from parity.graph.ort_defaults import quantise_with_defaults
 from parity.graph.session import Session
+from parity.graph.storage import save_model
 from parity.run.job import Job
 from parity.run.reference import Reference
 
-os.environ.update(YOLO_OFFLINE="1", YOLO_AUTOINSTALL="false")
 
-
-def convolutions_only(reference, folder):
-    from onnxruntime.quantization import quantize_static
-
-    feeds = iter(reference.calibration_feeds())
-    onnx.save(reference.graph.model, folder / "source.onnx")
+def convolutions_only(reference):
     others = [node.name for node in reference.graph.nodes if node.op_type not in ("Conv", "Gemm", "MatMul")]
-    reader = SimpleNamespace(get_next=lambda: next(feeds, None))
-    quantize_static(folder / "source.onnx", folder / "convolutions.onnx", reader, nodes_to_exclude=others)
-    return Graph.load(folder / "convolutions.onnx")
+    return quantise_with_defaults(reference.graph, reference.calibration_feeds(), nodes_to_exclude=others)
 
 
 def score(graph, reference, folder):
@@ -69,12 +60,13 @@ def main():
     parser.add_argument("--score", action="store_true")
     parser.add_argument("--out", type=Path, help="keep the repair's files here")
     arguments = parser.parse_args()
-    data = Path(os.environ["PARITY_TEST_DATA"])
-    case = {"weights": data / "models" / "yolov8n.pt", "images": data / "coco128" / "images" / "train2017"}
+    case = {"weights": data("models/yolov8n.pt"), "images": data("coco128/images/train2017")}
     with tempfile.TemporaryDirectory() as scratch:
         folder, reference = Path(scratch), Reference(Job.of("yolov8", **case))
         out = arguments.out or folder / "out"
-        onnx.save(quantise_with_defaults(reference.graph, reference.calibration_feeds()).model, folder / "default.onnx")
+        save_model(
+            quantise_with_defaults(reference.graph, reference.calibration_feeds()).model, folder / "default.onnx"
+        )
         started, used = time.perf_counter(), time.process_time()
         results = api.repair("yolov8", onnx=folder / "default.onnx", limit=arguments.limit, out=out, **case)
         seconds = f"{time.perf_counter() - started:.1f} s ({time.process_time() - used:.1f} CPU s)"
@@ -82,11 +74,11 @@ def main():
         print(results.repair.summary if results.repair else results.reason, flush=True)
         if arguments.score:
             for_map = {"score_threshold": 0.001, "multi_label": True}
-            val = data / "coco_val158"
+            val = data("coco_val158")
             scoring = Reference(Job.of("yolov8", weights=case["weights"], images=val / "images", decode=for_map))
             graphs = {
                 "repaired": Graph.load(out / "repaired.onnx"),
-                "convolutions only": convolutions_only(reference, folder),
+                "convolutions only": convolutions_only(reference),
                 "Parity's INT8": reference.converted("int8"),
                 "float": reference.graph,
             }

@@ -9,10 +9,10 @@ import tempfile
 from pathlib import Path
 
 import numpy as np
-import onnx
 
 from benchmarks.layers import LOADER, polygraphy
 from benchmarks.measure import PARITY, data, measure
+from parity.graph.storage import save_model
 from parity.run.job import Job
 from parity.run.reference import Reference
 
@@ -60,8 +60,8 @@ def main() -> None:
         with tempfile.TemporaryDirectory() as scratch:
             folder = Path(scratch)
             reference = Reference(Job.of(family, weights=build(), images=photos, imgsz=size))
-            onnx.save(reference.graph.model, folder / "float.onnx")
-            onnx.save(reference.converted("fp16").model, folder / "fp16.onnx")
+            save_model(reference.graph.model, folder / "float.onnx")
+            save_model(reference.converted("fp16").model, folder / "fp16.onnx")
             np.save(folder / "inputs.npy", [reference.example["preprocess"]])
             (folder / "loader.py").write_text(LOADER)
             del reference
