@@ -39,6 +39,10 @@ def diff(
     from parity import api
     from parity.report.diff_terminal import show_diff
 
+    if out:  # Before an option can be refused.
+        from parity.report.diff_html import withdraw_diff
+
+        withdraw_diff(out.expanduser())
     found = api.diff(
         reference,
         actual,

@@ -1,5 +1,6 @@
 """Where shipped files lie, and how files are written."""
 
+import errno
 import os
 import uuid
 from collections.abc import Iterator
@@ -9,6 +10,8 @@ from pathlib import Path
 from parity.core.errors import ParityError
 
 _PACKAGE = Path(__file__).resolve().parent.parent
+_NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+_NO_ENTRY = (errno.EROFS, errno.EACCES, errno.EPERM, errno.ENOTDIR, errno.EISDIR, errno.EEXIST)
 
 
 def resource(name: str) -> Path:
@@ -23,8 +26,10 @@ def writing(what: object, advice: str = "") -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        # NumPy reports a full disk with a count of items, and no error number.
-        cause = error.strerror or f"{error}; is the disk full?"
+        cut_short = str(error).endswith(" written")  # How NumPy reports a full disk, with no error number.
+        if not cut_short and error.errno not in (*_NO_ROOM, *_NO_ENTRY):
+            raise  # Such as a library that the block could not load.
+        cause = "the disk is full" if cut_short else error.strerror
         raise ParityError(f"{what}: cannot be written ({cause}){advice}") from error
 
 

@@ -15,12 +15,18 @@ from parity.report.html.render import render
 _BARS = 128
 
 
-def publish_diff(compare: Callable[[], Diff], folder: Path) -> Diff:
-    """Compare, and write index.html and results.json. If that fails, no earlier result is left behind."""
+def withdraw_diff(folder: Path) -> tuple[Path, Path]:
+    """Remove the last page and results, and return their paths."""
     out = OutFolder(folder)
     page, data = out.claim("index.html"), out.claim("results.json")
     for path in (page, data):
         path.unlink(missing_ok=True)
+    return page, data
+
+
+def publish_diff(compare: Callable[[], Diff], folder: Path) -> Diff:
+    """Compare, and write index.html and results.json. If that fails, no earlier result is left behind."""
+    page, data = withdraw_diff(folder)
     diff = compare()
     write_atomically(page, diff_page(diff).encode())
     write_atomically(data, msgspec.json.encode(diff))

@@ -48,7 +48,8 @@ class Job:
         functions = {stage: function for stage, function in candidates.items() if callable(function)}
         if candidates:
             given["candidates"] = {key: getattr(code, "__name__", _at_home(code)) for key, code in candidates.items()}
-        return cls(_at_home(model or _default_model(given.get("images"))), given, command, module, functions)
+        model = _default_model(given.get("images")) if model is None else _at_home(model)
+        return cls(model, given, command, module, functions)
 
     @cached_property
     def settings(self) -> Settings:
@@ -81,7 +82,7 @@ class Job:
 
     @property
     def name(self) -> str:
-        return str(self._known("name") or Path(self.model).stem)
+        return str(self._known("name") or Path(self.model).stem or DEFAULT_MODEL)
 
     @property
     def out(self) -> Path:

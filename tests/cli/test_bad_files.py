@@ -1,5 +1,6 @@
 """Bad input ends in one line and status 2, and leaves nothing that reads as a pass."""
 
+import ctypes
 import re
 import resource
 import shlex
@@ -81,6 +82,7 @@ def assert_no_pass():
         ("--model text.toml", r"text\.toml: not valid TOML"),
         ("--model classifier", "try --model yolov8"),
         ("--onnx ''", "onnx is empty"),
+        ("--model ''", "unknown model family ''"),
         ("--dumps ''", "dumps is empty"),
         ("--limit 0", "limit: expected `int` >= 1"),
         ("--imgsz 6400", "imgsz 6400x6400 is past the limit"),
@@ -113,6 +115,19 @@ def test_no_end_of_scenes_is_generated():
 def test_each_command_withdraws_the_last_pass(command):
     assert PASSING_PAGE in Path("out/index.html").read_text()
     assert_refused(*parity(command, *GOOD, "--limit", 0), "limit: expected")
+
+
+def test_the_gate_replaces_no_link_with_its_summary():
+    Path("link").symlink_to("conv.pt")
+    assert parity("gate", *GOOD, "--markdown", "link") == (
+        2,
+        "error: link: is a link, folder or device; name a plain file\n",
+    )
+    assert Path("link").is_symlink()
+
+
+def test_diff_withdraws_the_last_pass():
+    assert_refused(*parity("diff", "dumps", "dumps", "--map", "text.toml", "--out", "out"), "no JSON object")
 
 
 def test_pytest_withdraws_the_last_pass():
@@ -169,6 +184,11 @@ def test_a_damaged_cache_entry_is_built_again(monkeypatch, damage):
         damage(file)
     status, printed = parity("run", *GOOD)
     assert status == 0 and all(file.exists() for file in stored), printed
+
+
+def test_a_build_that_fails_is_not_blamed_on_the_cache():
+    with pytest.raises(OSError, match="absent"):
+        cache.blob("test", "absent", lambda: ctypes.CDLL("absent.so"))
 
 
 def _png_header(side):
