@@ -10,7 +10,7 @@ from parity.accuracy.metric import Kept, Metric, Score, Scores
 from parity.core.accuracy import Accuracy, Decision, Figure
 from parity.core.case import Case
 from parity.core.tensors import Array
-from parity.io.labels import plural
+from parity.core.words import plural
 
 ENOUGH_IMAGES = 30
 """With fewer, a bootstrap's interval cannot be trusted to show a pass."""
