@@ -47,7 +47,7 @@ class StageCheck:
             name, worst = self._worst
             summary = f"wrong on {len(self.failed)} of {self._images} images; on {name}: {worst.problem}"
         else:
-            summary = f"at worst, {self._worst[1].summary}"
+            summary = f"right on every image; on {self._worst[0]}: {self._worst[1].summary}"
         parts, inputs = self._meter.totals(), self._inputs.items
         return StageResult(name=self.stage.name, status=status, summary=summary, isolated=parts, inputs=inputs)
 

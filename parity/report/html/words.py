@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from parity.compare.detections import describe
 from parity.core.accuracy import STAGE as GATE
+from parity.core.case import QUANTISED
 from parity.core.results import Results, StageResult, Target
 
 
@@ -67,6 +68,8 @@ def _pass(results: Results) -> Opening:
         own = [name for name in results.stages if name in checked]
         if own and own != results.stages:
             text += f" Only the {_listed(own)} {'stages were' if own[1:] else 'stage was'} checked."
+        if any(target.precision in QUANTISED for target in passed):
+            text += " What quantisation costs in accuracy was not measured; parity gate does that."
     if emulated := [target for target in passed if target.emulated]:
         title = "Passes in emulation" if emulated == passed else title
         text += f" {_names(emulated)} ran only in emulation."
