@@ -13,7 +13,7 @@ from parity.core.tensors import Array, to_numpy
 from parity.graph.model import WEIGHTED, Graph, drop_unused
 from parity.graph.pairing import Pair
 from parity.graph.units import stored
-from parity.run.layer_reader import Seen
+from parity.run.layer_reader import LayerTensors
 
 _WIDESPREAD = 0.25
 """A pass of bias correction moves at least this share of the layers."""
@@ -34,7 +34,7 @@ class BiasShifts:
         self._sums: dict[str, Array] = {}
         """For each channel: its squared error with and without the shift, and how many values that covers."""
 
-    def add(self, exact: Seen, seen: Seen) -> None:
+    def add(self, exact: LayerTensors, seen: LayerTensors) -> None:
         for pair in self._pairs:
             assert pair.reference and pair.difference
             if pair.reference not in seen:

@@ -1,8 +1,6 @@
 """Reading the same layers from a target and from the reference's float graph."""
 
-from collections import deque
 from collections.abc import Callable, Iterator, Mapping
-from concurrent.futures import Future, ThreadPoolExecutor
 from functools import cached_property
 from typing import TYPE_CHECKING
 
@@ -14,6 +12,7 @@ from parity.core.case import QUANTISED, Precision
 from parity.core.progress import announce
 from parity.core.stats import Meter
 from parity.core.tensors import DeviceArray, Tensors
+from parity.core.threads import ahead
 from parity.graph.convert import widen
 from parity.graph.fingerprints import Fingerprint, graph_fingerprints
 from parity.graph.model import Graph
@@ -30,7 +29,7 @@ if TYPE_CHECKING:
 
 _AHEAD = 2
 
-Seen = dict[str, DeviceArray]
+LayerTensors = dict[str, DeviceArray]
 """Tensors of either side, under the names of the reference's graph."""
 
 
@@ -54,7 +53,7 @@ class LayerReader:
         self.reference, self.engine, self.graph = reference, engine, engine.graph
         self.pairs = pair_with_reference(reference, self.graph)
         self.names = {pair.tensor: pair.reference for pair in self.pairs if pair.reference}
-        self._last: tuple[Tensors | None, Seen] = None, {}
+        self._last: tuple[Tensors | None, LayerTensors] = None, {}
         self._probe = engine.probe(list(self.names))
 
     def meter(self) -> Meter:
@@ -70,17 +69,10 @@ class LayerReader:
         """Each sample's feeds. For a GPU, which would otherwise wait, threads read and resize the next few."""
         samples, prepare = self.reference.samples, self.reference.feeds
         if self.engine.device == "cpu":
-            yield from map(prepare, samples)
-            return
-        with ThreadPoolExecutor(_AHEAD) as pool:
-            waiting: deque[Future[Tensors]] = deque()
-            for index in range(len(samples) + _AHEAD):
-                if index < len(samples):
-                    waiting.append(pool.submit(lambda index: prepare(samples[index]), index))
-                if index >= _AHEAD:
-                    yield waiting.popleft().result()
+            return map(prepare, samples)
+        return ahead(lambda index: prepare(samples[index]), range(len(samples)), _AHEAD, depth=_AHEAD)
 
-    def _placed(self, feeds: Tensors) -> Seen:
+    def _placed(self, feeds: Tensors) -> LayerTensors:
         """`feeds` for the reference's graph, uploaded once however many passes read them."""
         if self._last[0] is not feeds:
             named = self.reference.graph_feeds(feeds)
@@ -88,14 +80,14 @@ class LayerReader:
             self._last = feeds, named if on_cpu else {name: self._tensor(array) for name, array in named.items()}
         return self._last[1]
 
-    def read(self, feeds: Tensors) -> tuple[Seen, Seen, Mapping[str, DeviceArray]]:
+    def read(self, feeds: Tensors) -> tuple[LayerTensors, LayerTensors, Mapping[str, DeviceArray]]:
         """The reference's tensors, those of the target's that correspond, and the outputs of the probed target."""
         exact = self._exact(self._placed(feeds))
         probed = self._probe(bind_inputs(self.reference, self.engine.inputs, feeds))
         outputs = {spec.name: probed[spec.name] for spec in self.graph.outputs}
         return exact, self._comparable(exact, probed), outputs
 
-    def _comparable(self, exact: Seen, probed: Mapping[str, DeviceArray]) -> Seen:
+    def _comparable(self, exact: LayerTensors, probed: Mapping[str, DeviceArray]) -> LayerTensors:
         seen = {}
         for tensor, name in self.names.items():
             if tensor in probed and name in exact and _is_float(exact[name]) and _is_float(probed[tensor]):
@@ -107,7 +99,7 @@ class LayerReader:
         return seen
 
     @cached_property
-    def _exact(self) -> Callable[[Tensors], Seen]:
+    def _exact(self) -> Callable[[Tensors], LayerTensors]:
         names = set(self.names.values())
         if self.engine.device == "cpu":
             return Session(self.reference.graph.exposing(sorted(names)), literal=True).run
@@ -119,7 +111,7 @@ class LayerReader:
 
         return Replay(self.reference.graph, self.engine.device)
 
-    def isolate(self, feeds: Tensors, seen: Seen, meter: Meter) -> None:
+    def isolate(self, feeds: Tensors, seen: LayerTensors, meter: Meter) -> None:
         """Measure each tensor of `seen` against the reference's operator applied to `seen`'s own earlier tensors."""
 
         def visit(name: str, right: "torch.Tensor") -> "torch.Tensor | None":
@@ -130,7 +122,7 @@ class LayerReader:
 
         self._replay.run(self._placed(feeds), visit)
 
-    def emulate(self, feeds: Tensors, like: Seen, precision: Precision) -> Seen:
+    def emulate(self, feeds: Tensors, like: LayerTensors, precision: Precision) -> LayerTensors:
         """What a faultless runtime would show for the tensors of `like`."""
         from parity.graph.replay import Replay
 
@@ -141,7 +133,7 @@ class LayerReader:
         replay = Replay(self.reference.graph, self.engine.device, precision)
         return _collect(replay, self.reference.graph_feeds(feeds), set(like))
 
-    def unrounded(self, feeds: Tensors, like: Seen) -> Seen:
+    def unrounded(self, feeds: Tensors, like: LayerTensors) -> LayerTensors:
         """What a quantised target computes for the tensors of `like` if its activations are left in float."""
         from parity.graph.replay import Replay
 
@@ -160,8 +152,8 @@ class LayerReader:
         return torch.as_tensor(value, device=self.engine.device)
 
 
-def _collect(replay: "Replay", feeds: Tensors, names: set[str]) -> Seen:
-    found: Seen = {}
+def _collect(replay: "Replay", feeds: Tensors, names: set[str]) -> LayerTensors:
+    found: LayerTensors = {}
     replay.run(feeds, lambda name, tensor: found.__setitem__(name, tensor) if name in names else None)
     return found
 

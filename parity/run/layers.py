@@ -16,7 +16,7 @@ from parity.graph.pairing import Pair, span_of
 from parity.run import limits
 from parity.run.bias_shifts import BiasShifts
 from parity.run.binding import bind_inputs, bind_outputs
-from parity.run.layer_reader import LayerReader, Seen
+from parity.run.layer_reader import LayerReader, LayerTensors
 from parity.run.reference import Reference
 
 _MASK = 1e30
@@ -120,7 +120,7 @@ class _Judge:
         self._miswritten: set[str] = set()
         self.shifts = BiasShifts(reader.pairs)
 
-    def learn(self, feeds: Tensors, seen: Seen, first: dict[str, Stats]) -> None:
+    def learn(self, feeds: Tensors, seen: LayerTensors, first: dict[str, Stats]) -> None:
         self._first = first
         # A layer that is written differently has a reason of its own to be off, and is no sign of TF32.
         rewritten = {pair.reference for pair in self._reader.pairs if pair.difference and pair.difference.text}
@@ -135,7 +135,7 @@ class _Judge:
         if self.precision in QUANTISED:
             self._find_miswritten(feeds, seen)
 
-    def _find_miswritten(self, feeds: Tensors, seen: Seen) -> None:
+    def _find_miswritten(self, feeds: Tensors, seen: LayerTensors) -> None:
         """The emulation ran the target's own graph, so it excuses what that graph has wrong."""
         reader, pairs = self._reader, {pair.tensor: pair for pair in self._reader.pairs}
         compared = {pair.tensor for pair in reader.pairs if pair.reference in seen}

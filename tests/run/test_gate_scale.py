@@ -12,7 +12,7 @@ import pytest
 
 from parity import api
 from parity.core.errors import ParityError
-from parity.run.gate.measure import ahead
+from parity.core.threads import ahead
 from parity.run.reference import Reference
 from tests.gating import detector, options
 

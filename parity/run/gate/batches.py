@@ -12,8 +12,9 @@ from parity.backends import cuda
 from parity.core.devices import cores
 from parity.core.errors import InputError, UnsupportedError
 from parity.core.tensors import Array
+from parity.core.threads import ahead
 from parity.run.binding import bind_outputs
-from parity.run.gate.measure import Side, Work, ahead
+from parity.run.gate.measure import Side, Work
 from parity.stages.decode import Decode
 from parity.stages.detection import DetectionPipeline
 from parity.stages.geometry import Placement

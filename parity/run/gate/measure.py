@@ -2,11 +2,9 @@
 
 import sys
 import threading
-from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
 from functools import partial
-from typing import TypeAlias, TypeVar
+from typing import TypeAlias
 
 import numpy as np
 
@@ -16,15 +14,13 @@ from parity.core.devices import cores, gpu_missing
 from parity.core.errors import InputError
 from parity.core.results import Target
 from parity.core.tensors import Sample, StageFunction, Tensors, Trace, all_finite
+from parity.core.threads import ahead
 from parity.graph.session import threads_per_session
 from parity.run.gate.data import GateData
 from parity.run.gate.own_program import own_stages
 from parity.run.plan import CANDIDATES, DUMPS, TargetPlan
 from parity.run.reference import Reference
 from parity.run.target import Deployment, open_target
-
-T = TypeVar("T")
-U = TypeVar("U")
 
 Side: TypeAlias = tuple[str, ...]
 """The stages that are the target's own; the others are the reference's."""
@@ -130,17 +126,3 @@ class Measurer:
 
                     torch.set_num_threads(cores() // self._lanes)
         return self._lane.reference
-
-
-def ahead(function: Callable[[T], U], items: Iterable[T], threads: int, depth: int = 0) -> Iterator[U]:
-    """`map` on threads, in order, with only a few results waiting at a time so that memory stays flat."""
-    pool, waiting = ThreadPoolExecutor(threads), deque[Future[U]]()
-    try:
-        for item in items:
-            waiting.append(pool.submit(function, item))
-            if len(waiting) > (depth or 2 * threads):
-                yield waiting.popleft().result()
-        while waiting:
-            yield waiting.popleft().result()
-    finally:
-        pool.shutdown(cancel_futures=True)
