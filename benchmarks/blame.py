@@ -8,25 +8,22 @@ planted  One scale of a healthy INT8 model, picked at random among those of acti
 """
 
 import argparse
-import logging
-import os
 import random
-import tempfile
 import time
 from collections import Counter
-from pathlib import Path
 
 import numpy as np
 import onnx
 import torch
 from onnx import numpy_helper
-from onnxruntime.quantization import CalibrationDataReader, quantize_static
 
+from benchmarks.measure import data
 from parity.backends.onnxruntime import OnnxRuntimeEngine
 from parity.core.results import Agreement, Finding, Target
 from parity.core.tensors import Sample, Trace
 from parity.diagnose.blame import Bench, blame, survey
 from parity.graph.model import Graph
+from parity.graph.ort_defaults import quantise_with_defaults
 from parity.graph.quantisers import quantisers
 from parity.graph.session import Session
 from parity.run.engine_blame import EngineBlame
@@ -37,21 +34,8 @@ from parity.run.reference import Reference
 HARM, HARM_IMAGES = 0.05, 24
 
 
-def ort_int8(reference: Reference, folder: Path, **options: object) -> Graph:
-    feeds = iter(reference.calibration_feeds())
-
-    class Reader(CalibrationDataReader):
-        def get_next(self) -> object:
-            return next(feeds, None)
-
-    logging.disable(logging.WARNING)
-    onnx.save(reference.graph.model, folder / "float.onnx")
-    quantize_static(folder / "float.onnx", folder / "int8.onnx", Reader(), **options)
-    return Graph.load(folder / "int8.onnx")
-
-
-def speed(reference: Reference, arguments: argparse.Namespace, folder: Path) -> None:
-    target = ort_int8(reference, folder)
+def speed(reference: Reference, arguments: argparse.Namespace) -> None:
+    target = quantise_with_defaults(reference.graph, reference.calibration_feeds())
     cases = [(sample, reference.trace(sample)) for sample in reference.samples[: arguments.images]]
     for label in ("first call", "second call")[: 1 if arguments.device == "cpu" else 2]:
         start = time.perf_counter()
@@ -100,10 +84,12 @@ def verdict(reference: Reference, graph: Graph, cases: list[tuple[Sample, Trace]
     return inquiry.explain([], None)[0] or [Finding(target="int8", stage="engine", message=result.summary)]
 
 
-def planted(reference: Reference, arguments: argparse.Namespace, folder: Path) -> None:
+def planted(reference: Reference, arguments: argparse.Namespace) -> None:
     healthy = reference.converted("int8")
     if arguments.healthy == "onnxruntime":
-        healthy = ort_int8(reference, folder, op_types_to_quantize=["Conv"], per_channel=True)
+        healthy = quantise_with_defaults(
+            reference.graph, reference.calibration_feeds(), op_types_to_quantize=["Conv"], per_channel=True
+        )
     pipeline = reference.pipeline
     cases = [(sample, reference.trace(sample)) for sample in reference.samples[:HARM_IMAGES]]
     reference.samples = reference.samples[: arguments.images]
@@ -151,12 +137,10 @@ def main() -> None:
     parser.add_argument("--trials", type=int, default=40)
     parser.add_argument("--seed", type=int, default=0)
     arguments = parser.parse_args()
-    data = Path(os.environ["PARITY_TEST_DATA"])
-    images, weights = data / "coco128/images/train2017", data / "models/yolov8n.pt"
+    images, weights = data("coco128/images/train2017"), data("models/yolov8n.pt")
     reference = Reference(Job.of("yolov8", weights=weights, images=images, imgsz=arguments.imgsz))
     print(f"{arguments.images} images at {arguments.imgsz}, {arguments.device}, {torch.get_num_threads()} threads")
-    with tempfile.TemporaryDirectory() as folder:
-        {"speed": speed, "planted": planted}[arguments.what](reference, arguments, Path(folder))
+    {"speed": speed, "planted": planted}[arguments.what](reference, arguments)
 
 
 if __name__ == "__main__":

@@ -129,12 +129,12 @@ class Metric(ABC):
         return self.pipeline.expected_drop(stakes)
 
 
-def mean_of(scores: Sequence[Score], resampled: bool = True) -> Score:
+def mean_of(scores: Sequence[Score]) -> Score:
     """The mean over classes. In each draw, a class with nothing to score is left out."""
     if not scores:
         return Score(0.0)
     value = float(np.mean([score.value for score in scores]))
-    if not resampled or scores[0].draws is None:
+    if scores[0].draws is None:
         return Score(value)
     draws = np.array([score.draws for score in scores])
     return Score(value, ratio(np.nansum(draws, 0), np.isfinite(draws).sum(0)))

@@ -12,6 +12,7 @@ from parity.core.errors import InputError
 from parity.core.results import Agreement
 from parity.core.tensors import Array, Sample, Trace, first
 from parity.io.labels import Labels, beside_images, files_in, pair_with_images, read_mask
+from parity.io.text import is_yaml
 from parity.stages.distributions import distribution
 from parity.stages.pixels import PixelPipeline
 
@@ -41,7 +42,7 @@ class PixelMetric(Metric):
         return min(0.3, 1 / self.classes)
 
     def read_labels(self, source: Path, images: Mapping[str, Path]) -> Labels[Path]:
-        if source.suffix.lower() in (".yaml", ".yml"):
+        if is_yaml(source):
             entries = beside_images(images, "masks", ".png")
         elif source.is_file():
             raise InputError(f"{source}: this model's labels are a folder with a PNG mask for each image")

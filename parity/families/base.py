@@ -72,8 +72,7 @@ class Family(ABC):
         """A folder of generated, labelled scenes for the bundled weights; the pictures lie in `images`."""
         from parity.demo.scenes import write_scenes
 
-        key = cache.digest(split, count, cache.code("parity.demo.scenes"))
-        return cache.folder("scenes", key, lambda folder: write_scenes(folder, split, count))
+        return cache.folder("scenes", scenes_key(split, count), lambda folder: write_scenes(folder, split, count))
 
     def fetch(self, path: Path) -> None:
         """Download well-known weights to `path`, which does not exist."""
@@ -113,6 +112,10 @@ class Family(ABC):
         size = shape[1:3] if channels_last else shape[2:]
         settings: Settings = {"preprocess": {"layout": "nhwc"}} if channels_last else {}
         return settings | ({"imgsz": size} if all(size) else {})
+
+
+def scenes_key(split: str, count: int) -> str:
+    return cache.digest(split, count, cache.code("parity.demo.scenes", "parity.demo.painting"))
 
 
 def override_forward(module: "nn.Module", forward: Callable[..., Any]) -> "nn.Module":

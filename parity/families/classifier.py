@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 from parity.core import cache
 from parity.core.case import Case
 from parity.core.tensors import Tensors, TensorSpec, first
-from parity.families.base import Settings
+from parity.families.base import Settings, scenes_key
 from parity.families.ultralytics import UltralyticsFamily
 from parity.stages.classes import ClassPipeline
 from parity.stages.distributions import are_probabilities
@@ -38,7 +38,7 @@ class Classifier(UltralyticsFamily):
     def demo_scenes(self, split: str, count: int) -> Path:
         from parity.demo.scenes import write_class_scenes
 
-        key = cache.digest(split, count, cache.code("parity.demo.scenes"))
+        key = scenes_key(split, count)
         return cache.folder("class-scenes", key, lambda folder: write_class_scenes(folder / "images", split, count))
 
     def module_settings(self, module: "nn.Module") -> Settings:

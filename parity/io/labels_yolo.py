@@ -10,7 +10,7 @@ from parity.core.errors import InputError
 from parity.core.words import plural
 from parity.io.labels import Labels, Objects, beside_images, classes_by_name, files_in, pair_with_images
 from parity.io.samples import read_data_set
-from parity.io.text import read_text
+from parity.io.text import is_yaml, read_text
 
 _MARGIN = 0.5
 """Tools let a box reach past the image's edge; a value further out than this is in pixels."""
@@ -21,7 +21,7 @@ def read_yolo(
 ) -> Labels[Objects]:
     """`source` is a folder or a data set YAML. An image with no file shows nothing, as in Ultralytics."""
     index = {number: number for number in range(classes)}
-    if source.suffix.lower() in (".yaml", ".yml") and not source.is_dir():
+    if is_yaml(source) and not source.is_dir():
         entries = beside_images(images, "labels", ".txt")
         index = _renumbered(source, names) or index
     else:

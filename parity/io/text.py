@@ -5,6 +5,10 @@ from pathlib import Path
 from parity.core.errors import InputError
 
 
+def is_yaml(path: str | Path) -> bool:
+    return Path(path).suffix.lower() in (".yaml", ".yml")
+
+
 def read_text(path: Path) -> str:
     """UTF-8, with or without the mark that Windows puts first, and with any line ends."""
     try:

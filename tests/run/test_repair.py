@@ -87,7 +87,7 @@ def test_the_repaired_model_passes_a_run(story, reference, tmp_path):
     assert results.verdict == "pass"
 
 
-def test_each_tool_is_given_the_same_layers(story, reference, tmp_path):
+def test_each_tool_is_given_the_same_layers(story, reference):
     results, out = story
     kept, graph = {layer.name for layer in results.repair.float_layers}, Graph.load(out / "float.onnx")
     options = json.loads((out / "keep_float.onnxruntime.json").read_text())
@@ -101,7 +101,7 @@ def test_each_tool_is_given_the_same_layers(story, reference, tmp_path):
 
 
 @pytest.mark.parametrize("form", ["QDQ", "QOperator"])
-def test_the_float_model_is_recovered_from_a_quantised_file(reference, tmp_path, form):
+def test_the_float_model_is_recovered_from_a_quantised_file(reference, form):
     from onnxruntime.quantization import QuantFormat, QuantType
 
     feeds = reference.calibration_feeds()[:1]

@@ -116,8 +116,7 @@ class Bench:
         """Count one case's outputs in `score`."""
         sample, trace = self.cases[index]
         engine = dict(zip(trace["engine"], map(to_numpy, outputs), strict=True))
-        before = self.pipeline.before.name
-        finished = self.pipeline.finish(sample, {before: trace[before], "engine": engine})
+        finished = self.pipeline.trace(sample, trace[self.pipeline.before.name], engine)
         score.images.append(self.pipeline.agreement(trace, finished))
         distortion = float(self.pipeline.distortion(self.expected[index], [output.detach() for output in outputs]))
         score.distortion += math.inf if math.isnan(distortion) else distortion

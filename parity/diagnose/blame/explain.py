@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from parity.core.case import QUANTISED
 from parity.core.results import Finding
 from parity.diagnose.blame.bench import Score
 from parity.diagnose.blame.search import MATERIAL, Culprit, Search
@@ -142,7 +143,7 @@ def spread_thin(search: Search) -> Finding:
     )
     worst = max(scores, key=lambda name: scores[name].distortion)
     fix = "Use a wider precision."
-    if bench.graph.precision in ("int8", "fp8"):
+    if bench.graph.precision in QUANTISED:
         fix = "Run `parity repair` to find the fewest layers to keep in float."
     evidence = {"loss": search.left.loss} | {f"loss_{name}_only": score.loss for name, score in scores.items()}
     return _finding(None, "clipping" if worst == "clipping" else "unknown", message, fix, evidence)

@@ -18,6 +18,7 @@ from parity.core.words import plural
 from parity.io.calibration_cache import is_cache
 from parity.io.labels import Labels
 from parity.io.samples import Samples
+from parity.io.text import is_yaml
 from parity.run.inputs import calibration_samples
 from parity.run.plan import CANDIDATES, DUMPS, TargetPlan
 from parity.run.reference import Reference
@@ -46,7 +47,7 @@ class GateData:
         case, images = self.case, self.reference.samples.paths
         if case.labels is not None:
             source = Path(case.labels).expanduser()
-        elif Path(case.images or "").suffix.lower() in (".yaml", ".yml"):
+        elif is_yaml(case.images or ""):
             source = Path(str(case.images)).expanduser()
         elif case.images is None and case.weights is None and self.metric.demo_labels:
             scenes = next(parent for parent in next(iter(images.values())).parents if parent.name == "images")

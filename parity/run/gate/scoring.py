@@ -9,6 +9,7 @@ from parity.accuracy.metric import Kept
 from parity.core.progress import track
 from parity.core.tensors import Tensors
 from parity.io.samples import Samples
+from parity.io.text import is_yaml
 from parity.run.gate.data import GateData
 from parity.run.reference import Reference
 
@@ -23,7 +24,7 @@ def score(
     `None` stands for the reference's own network. There is no result unless the images have labels.
     """
     case = reference.case
-    if not (case.labels or case.images is None or case.images.lower().endswith((".yaml", ".yml"))):
+    if not (case.labels or case.images is None or is_yaml(case.images)):
         return None
     data = GateData(reference.variant(samples=samples))
     if not data.labels:
@@ -34,8 +35,8 @@ def score(
         feeds = reference.feeds(sample)
         for name, network in networks.items():
             with np.errstate(all="ignore"):
-                trace = {pipeline.before.name: feeds, "engine": (network or reference.outputs)(feeds)}
-                results[name][sample.name] = data.metric.keep(sample, pipeline.finish(sample, trace))
+                trace = pipeline.trace(sample, feeds, (network or reference.outputs)(feeds))
+                results[name][sample.name] = data.metric.keep(sample, trace)
     values = {name: data.metric.score(kept, data.labels).headline for name, kept in results.items()}
     for name, network in networks.items():
         if network is None:
