@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 from parity.core import cache
 from parity.core.case import QUANTISED, Case
 from parity.core.errors import InputError, one_line
-from parity.core.paths import resource
+from parity.core.paths import PACKAGE, resource
 from parity.core.progress import announce
 from parity.families.base import Settings
 from parity.graph.convert import widen
@@ -39,7 +39,7 @@ class Weights:
     def content(self) -> str | None:
         """A hash of the stored weights."""
         if self.bundled:
-            demo = sorted((Path(__file__).parent.parent / "demo").glob("*.py"))
+            demo = sorted((PACKAGE / "demo").glob("*.py"))
             return cache.digest(*sorted((resource("fixtures") / "weights").glob("*.npz")), *demo)
         if self.graph:
             return self.graph.digest

@@ -14,6 +14,7 @@ from parity.core import cache
 from parity.core.case import QUANTISED
 from parity.core.devices import cores, gpu_name
 from parity.core.errors import InputError, unknown
+from parity.core.paths import PACKAGE
 from parity.core.words import plural
 from parity.io.calibration_cache import is_cache
 from parity.io.labels import Labels
@@ -22,8 +23,6 @@ from parity.io.text import is_yaml
 from parity.run.inputs import calibration_samples
 from parity.run.plan import CANDIDATES, DUMPS, TargetPlan
 from parity.run.reference import Reference
-
-_PACKAGE = Path(__file__).parents[2]
 
 
 class GateData:
@@ -107,7 +106,7 @@ class GateData:
         """Changes whenever the reference's results on an image could. The user's own code may change unseen."""
         pipeline = self.evaluated.pipeline
         modules = {type(part).__module__ for part in (pipeline, self.metric, *pipeline.stages.values())}
-        code = cache.code(*sorted(modules)), *sorted((_PACKAGE / "stages").glob("*.py"))
+        code = cache.code(*sorted(modules)), *sorted((PACKAGE / "stages").glob("*.py"))
         readers = [cache.version(name) for name in ("opencv-python", "opencv-python-headless", "pillow")]
         model = self.reference.weights.key or uuid.uuid4()
         return cache.digest(model, pipeline.stages, self.evaluated.case.decode, readers, gpu_name(), *code)
