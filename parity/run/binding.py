@@ -65,6 +65,26 @@ def bind_outputs(
     return bound
 
 
+def require_like_slots(reference: Reference, inputs: Tensors, outputs: Tensors, what: str, exact: bool) -> None:
+    """Only a batch's first slot is judged, so the others, which got the same sample, must be there and agree with it.
+
+    Unless it is `exact`, one flipped rounding may spread, and only NaN is looked for.
+    """
+    if any(spec.shape[:1] != (1,) for spec in reference.output_specs) or len(outputs) != len(reference.output_specs):
+        return
+    batch = max(len(array) if array.ndim else 1 for array in inputs.values())
+    ranks = {len(spec.shape) for spec in reference.output_specs}
+    for name, array in outputs.items():
+        if ranks != {array.ndim} or len(array) < 2:
+            continue
+        if len(array) != batch:
+            raise InputError(f"{what} outputs {list(array.shape)} as {name}, for a batch of {batch}")
+        values = array.astype(np.float32, copy=False)
+        alike = np.isclose(values, values[:1], 0.1, 0.05 if exact else 1e30, equal_nan=True)
+        if (odd := np.flatnonzero(~alike.reshape(batch, -1).all(1))).size:
+            raise InputError(f"{what}: given one sample in each slot of its batch, {name} differs in slot {odd[0]}")
+
+
 def _as(spec: TensorSpec, tensor: DeviceArray) -> DeviceArray | None:
     return tensor if spec.accepts(tuple(tensor.shape)) else laid_out(tensor, spec.sizes)
 

@@ -176,7 +176,8 @@ class InputCheck(CauseCheck):
             self._causes = distinct([*self._causes, stale_cause(self.stage.name)])
             return comparison
         tensor = _unpacked(stored := first(actual))
-        if len(self._unexplained) < _GIVE_UP + len(self.failed) // 4 * bool(self._known):
+        fittable = np.isfinite(tensor).all()  # No convention gives NaN, and a fit would pass over it.
+        if fittable and len(self._unexplained) < _GIVE_UP + len(self.failed) // 4 * bool(self._known):
             self.recipe = fit_recipe(self.stage, sample, tensor, self._known)
         causes = self.recipe.causes() if self.recipe else []
         if self.recipe and tensor is not stored:

@@ -4,7 +4,7 @@ from collections import defaultdict
 
 from parity.core.results import Finding, Layer
 from parity.graph.model import FP16_MAX
-from parity.graph.pairing import MOVEMENT, span_of
+from parity.graph.pairing import MOVEMENT, Pair, span_of
 from parity.run.layers import LayerTable
 from parity.run.limits import finite_error
 
@@ -79,6 +79,8 @@ def _finding(target: str, table: LayerTable, layer: Layer, compared: set[str]) -
         message = (
             f"the output of {layer.name} is {error}; the {len(span)} nodes from {span[0].node} on were compared as one"
         )
+    elif lacking := _lacking(table, culprit):
+        message += f"; before it the reference has {lacking}, which has no twin here"
     return Finding(
         target=target,
         stage="engine",
@@ -95,6 +97,14 @@ def _finding(target: str, table: LayerTable, layer: Layer, compared: set[str]) -
             "image": stats.worst_image,
         },
     )
+
+
+def _lacking(table: LayerTable, pair: Pair) -> str | None:
+    """A node that was left out, such as an activation, shows only in its reader."""
+    graph, paired = table.reader.reference.graph, set(table.reader.names.values())
+    twin = graph.producer.get(pair.reference or "")
+    inputs = (name for name in (twin.input if twin else ()) if name in graph.activations and name not in paired)
+    return next((graph.producer[name].name for name in inputs if name in graph.producer), None)
 
 
 def _share(error: float) -> str:

@@ -13,7 +13,7 @@ from parity.core.results import Agreement, Finding, ImageResult, StageResult, Ta
 from parity.core.tensors import Sample, StageFunction, Tensors, Trace
 from parity.diagnose.causes.base import Seen
 from parity.io.out import OutFolder
-from parity.run.binding import bind_inputs, bind_outputs
+from parity.run.binding import bind_inputs, bind_outputs, require_like_slots
 from parity.run.candidates_target import check_candidates
 from parity.run.cause_check import check_for
 from parity.run.dumper import dump_stage, dump_trace
@@ -66,8 +66,10 @@ class Deployment:
                 self.unsupported[name] = str(error)
 
     def run_engine(self, feeds: Tensors) -> Tensors:
-        outputs = self.engine.run(bind_inputs(self.reference, self.engine.inputs, feeds))
+        inputs = bind_inputs(self.reference, self.engine.inputs, feeds)
+        outputs = self.engine.run(inputs)
         what = self.reference.case.onnx or self.reference.case.engine or "the deployment"
+        require_like_slots(self.reference, inputs, outputs, what, exact=self.engine.precision not in QUANTISED)
         return bind_outputs(self.reference, outputs, what)
 
     def run_stage(self, name: str, sample: Sample, trace: Trace) -> Tensors:

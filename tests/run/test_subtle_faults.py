@@ -10,9 +10,11 @@ from onnx import helper, numpy_helper
 
 from parity import api
 from parity.backends.onnxruntime import OnnxRuntimeEngine
+from parity.core.case import ExportSettings
 from parity.graph.convert import to_float_type
+from parity.graph.export import export
 from parity.graph.model import Graph
-from parity.graph.replay import Replay
+from parity.graph.replay import Replay, strict_fp32
 from parity.run import layers, limits
 from parity.run.job import Job
 from parity.run.reference import Reference
@@ -74,6 +76,13 @@ def test_swapped_outputs_of_a_split(model, blamed):
     node = next(node for node in model.graph.node if node.op_type == "Split")
     node.output[:] = node.output[::-1]
     assert blamed(model) == [node.name]
+
+
+def test_an_activation_that_was_left_out(model, options, tmp_path):
+    node = last(model, "Sigmoid")
+    node.op_type = "Identity"
+    (finding,) = api.run(onnx=saved(model, tmp_path), **options).findings
+    assert f"the reference has {node.name}," in finding.message
 
 
 def test_a_node_with_two_readers_is_named_once(model, blamed):
@@ -195,6 +204,37 @@ def test_nan_fails_the_gate_though_it_costs_nothing(partly_nan, options, referen
     assert results.targets[0].accuracy.drop == pytest.approx(0, abs=1e-6)
     assert results.findings[0].layer == "spoil"
     assert "NaN" in results.targets[0].accuracy.summary
+
+
+@pytest.mark.parametrize(("batch", "message"), [(1, "for a batch of 1"), (2, "differs in slot 1")])
+def test_a_right_first_slot_is_not_enough(reference, options, tmp_path, batch, message):
+    class Spoilt(torch.nn.Module):
+        def forward(self, x):
+            return torch.cat([x[:1], x[:1] * 2])
+
+    feeds = {"input": reference.example["preprocess"].repeat(batch, 0)}
+    model = export(torch.nn.Sequential(reference.module, Spoilt()).eval(), feeds, ["rows"], ExportSettings())
+    results = api.run(onnx=saved(model, tmp_path), **options)
+    assert (results.verdict, message in results.reason) == ("error", True)
+
+
+def test_nan_in_the_input_is_no_convention(tmp_path, reference):
+    def preprocess(image):
+        tensor = reference.example["preprocess"].copy()
+        tensor.flat[-2] = np.nan
+        return tensor
+
+    results = api.run(limit=1, candidates={"preprocess": preprocess}, out=tmp_path)
+    assert [(finding.cause, "NaN" in finding.message) for finding in results.findings] == [("unknown", True)]
+
+
+def test_strict_fp32_lasts_until_the_last_thread_leaves():
+    conv, first, second = torch.backends.cudnn.conv, strict_fp32(), strict_fp32()
+    before = conv.fp32_precision
+    first.__enter__(), second.__enter__(), first.__exit__(None, None, None)
+    during = conv.fp32_precision
+    second.__exit__(None, None, None)
+    assert (during, conv.fp32_precision) == ("ieee", before)
 
 
 def test_the_cache_tells_inputs_apart_by_name(tmp_path):

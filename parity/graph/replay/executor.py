@@ -1,5 +1,6 @@
 """Running a compiled graph, whole or from the middle."""
 
+import threading
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -22,17 +23,23 @@ Visit: TypeAlias = Callable[[str, Tensor], Tensor | None]
 Patches: TypeAlias = Mapping[str, Function]
 """Functions that stand in for nodes, by node name, for one run."""
 
+_switching = threading.Lock()
+_replaced: list[tuple[str, str]] = []
+"""PyTorch's settings are the whole process's, so the last thread to leave puts back what the first one found."""
+
 
 @contextmanager
 def strict_fp32() -> Iterator[None]:
     """Keep cuDNN and cuBLAS from using TF32."""
     conv, matmul = torch.backends.cudnn.conv, torch.backends.cuda.matmul  # type: ignore[attr-defined]
-    before = conv.fp32_precision, matmul.fp32_precision
-    conv.fp32_precision = matmul.fp32_precision = "ieee"
+    with _switching:
+        _replaced.append((conv.fp32_precision, matmul.fp32_precision))
+        conv.fp32_precision = matmul.fp32_precision = "ieee"
     try:
         yield
     finally:
-        conv.fp32_precision, matmul.fp32_precision = before
+        with _switching:
+            conv.fp32_precision, matmul.fp32_precision = _replaced.pop()
 
 
 @dataclass(frozen=True)
