@@ -40,6 +40,8 @@ def layer_findings(target: str, table: LayerTable) -> list[Finding]:
 
 def added_findings(target: str, table: LayerTable, problem: str) -> list[Finding]:
     """For outputs that are wrong though no layer is: the first arithmetic after the reference's own last node."""
+    if table.coverage.probing_moved_output:  # Then the layers that were read are not those that failed.
+        return []
     ends = {spec.name for spec in table.reader.reference.graph.outputs}
     past = {pair.tensor for pair in table.pairs.values() if pair.reference in ends}
     for pair in table.pairs.values():

@@ -57,7 +57,8 @@ def test_a_dead_class_fails_within_any_limit(tmp_path, labelled):
     assert accuracy.metric == ("mAP50-95" if labelled else "agreement")
     assert accuracy.interval[0] < accuracy.drop < accuracy.interval[1]
     assert 0.05 < accuracy.drop < 0.25
-    assert results.findings[0].evidence["dead"] == ["ring"]
+    cause, failure = results.findings
+    assert (cause.layer, failure.evidence["dead"]) == ("rescore", ["ring"])
     assert "lost" in accuracy.changed[0].summary
     assert accuracy.changed[0].name in {image.name for image in results.targets[0].images if image.photo}
 
