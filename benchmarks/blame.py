@@ -26,10 +26,10 @@ from parity.graph.model import Graph
 from parity.graph.ort_defaults import quantise_with_defaults
 from parity.graph.quantisers import quantisers
 from parity.graph.session import Session
-from parity.run.engine_blame import EngineBlame
-from parity.run.engine_check import EngineCheck
+from parity.run.engine.blame import EngineBlame
+from parity.run.engine.check import EngineCheck
 from parity.run.job import Job
-from parity.run.reference import Reference
+from parity.run.reference.model import Reference
 
 HARM, HARM_IMAGES = 0.05, 24
 

@@ -19,8 +19,8 @@ import onnx
 from benchmarks.measure import PARITY, data, measure
 from parity.backends.tensorrt import BACKEND, library
 from parity.run.job import Job
-from parity.run.layers import compare_layers
-from parity.run.reference import Reference
+from parity.run.layers.table import compare_layers
+from parity.run.reference.model import Reference
 
 WEIGHTS, PHOTOS = data("models", "yolov8n.pt"), data("coco128", "images", "train2017")
 RTX_CONFIG = """from polygraphy.backend.tensorrt_rtx import CreateConfigRTX

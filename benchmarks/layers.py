@@ -14,7 +14,7 @@ from benchmarks.measure import PARITY, data, measure
 from parity.graph.ort_defaults import quantise_with_defaults
 from parity.graph.storage import save_model
 from parity.run.job import Job
-from parity.run.reference import Reference
+from parity.run.reference.model import Reference
 
 LOADER = """
 import numpy as np

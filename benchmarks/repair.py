@@ -23,7 +23,7 @@ from parity.graph.ort_defaults import quantise_with_defaults
 from parity.graph.session import Session
 from parity.graph.storage import save_model
 from parity.run.job import Job
-from parity.run.reference import Reference
+from parity.run.reference.model import Reference
 
 
 def convolutions_only(reference):

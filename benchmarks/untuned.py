@@ -14,7 +14,7 @@ from benchmarks.layers import LOADER, polygraphy
 from benchmarks.measure import PARITY, data, measure
 from parity.graph.storage import save_model
 from parity.run.job import Job
-from parity.run.reference import Reference
+from parity.run.reference.model import Reference
 
 
 def resnet50():

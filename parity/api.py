@@ -47,8 +47,8 @@ def run(model: str | Path | None = None, *, guarded: bool = False, **options: An
 
 def layers(model: str | Path | None = None, *, isolate: bool = True, guarded: bool = False, **options: Any) -> Results:
     """The layer table alone; by default, of ONNX Runtime's targets."""
+    from parity.run.commands.layers import LayersRun
     from parity.run.job import Job
-    from parity.run.layers_only import LayersRun
 
     return _publish(Job.of(model, **options), lambda job: LayersRun(job, isolate, guarded))
 
@@ -84,8 +84,8 @@ def diff(
     out: str | Path | None = None,
     **options: Any,
 ) -> "Diff":
-    """Compare two dump files or folders, with no model. `options` are those of `parity.run.diff.DiffOptions`."""
-    from parity.run.diff import DiffOptions, diff_dumps
+    """Compare two dump files or folders, with no model. `options` are those of `parity.run.commands.diff.DiffOptions`."""
+    from parity.run.commands.diff import DiffOptions, diff_dumps
 
     patterns = [only] if isinstance(only, str) else only
     compare = partial(diff_dumps, _path(reference), _path(actual), DiffOptions(**options), map or {}, patterns)
@@ -104,8 +104,8 @@ def repair(
     `ort_defaults` starts from ONNX Runtime's default INT8 instead. The verdict is `fail` if the goal was missed.
     """
     from parity.run.job import Job
-    from parity.run.repair import RepairRun
-    from parity.run.repair_check import check_repair
+    from parity.run.repair.check import check_repair
+    from parity.run.repair.run import RepairRun
 
     start = partial(RepairRun, check=check_repair, guarded=guarded, ort_defaults=ort_defaults)
     return _publish(Job.of(model, **options), start)
@@ -114,22 +114,22 @@ def repair(
 def study(model: str | Path | None = None, *, guarded: bool = False, **options: Any) -> Results:
     """Compare the calibrators, at several numbers of images. The figures are in the results' `study`."""
     from parity.run.job import Job
-    from parity.run.repair import RepairRun
-    from parity.run.repair_workshop import check_study
+    from parity.run.repair.run import RepairRun
+    from parity.run.repair.workshop import check_study
 
     return _publish(Job.of(model, **options), partial(RepairRun, check=check_study, guarded=guarded))
 
 
 def init(weights: str | Path, out: str | Path | None = None, **options: Any) -> Path:
     """Write a commented case file for a model, at `out` or as `<weights>.toml`. Never replaces a file."""
-    from parity.run.init import write_case
+    from parity.run.commands.init import write_case
 
     return write_case(str(weights), _path(out) if out else None, **options)
 
 
 def inputs(model: str | Path | None = None, **options: Any) -> tuple[Path, str]:
     """Write the reference's tensors under `out`. Returns their folder, and trtexec's argument for the first image."""
-    from parity.run.handouts import write_inputs
+    from parity.run.commands.handouts import write_inputs
     from parity.run.job import Job
     from parity.run.worker import Worker
 
@@ -138,7 +138,7 @@ def inputs(model: str | Path | None = None, **options: Any) -> tuple[Path, str]:
 
 def probes(model: str | Path | None = None, **options: Any) -> list[Path]:
     """Write images under `out` that bring out the faults which plain photos hide."""
-    from parity.run.handouts import write_probes
+    from parity.run.commands.handouts import write_probes
     from parity.run.job import Job
     from parity.run.worker import Worker
 
@@ -166,7 +166,7 @@ def report(path: str | Path, out: str | Path | None = None) -> Path:
 
 def doctor() -> list[tuple[str, bool, str]]:
     """What can run here: each part, whether it can, and its version or the reason."""
-    from parity.run.doctor import examine_machine
+    from parity.run.commands.doctor import examine_machine
 
     return examine_machine()
 

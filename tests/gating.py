@@ -9,7 +9,7 @@ from onnx import helper, numpy_helper
 
 from parity.demo.scenes import CLASSES
 from parity.run.job import Job
-from parity.run.reference import Reference
+from parity.run.reference.model import Reference
 
 
 @cache

@@ -7,7 +7,7 @@ import numpy as np
 from parity.core.errors import InputError
 from parity.core.tensors import Array, DeviceArray, Tensors, TensorSpec
 from parity.core.words import shapes_text
-from parity.run.reference import Reference
+from parity.run.reference.model import Reference
 
 
 def bind_inputs(reference: Reference, specs: Sequence[TensorSpec], feeds: Tensors) -> Tensors:

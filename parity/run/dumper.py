@@ -8,8 +8,8 @@ from parity.core.results import Layer
 from parity.core.tensors import Tensors, Trace, to_numpy
 from parity.io.dumps import stage_file, write_stage
 from parity.io.out import OutFolder
-from parity.run.evidence_layers import layer_detail, quantiser_on
-from parity.run.layers import LayerTable
+from parity.run.evidence.layers import layer_detail, quantiser_on
+from parity.run.layers.table import LayerTable
 
 FOLDER = "dumps/"
 

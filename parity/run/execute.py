@@ -15,10 +15,10 @@ from parity.core.progress import track
 from parity.core.results import Provenance, Results, StageResult, Status, Target, worst
 from parity.io.out import OutFolder
 from parity.run.dumper import FOLDER, dump_trace
-from parity.run.inputs import headline
 from parity.run.job import Job
 from parity.run.plan import TargetPlan, plan_targets, plan_with_own_code
-from parity.run.reference import Reference
+from parity.run.reference.inputs import headline
+from parity.run.reference.model import Reference
 from parity.run.target import Outcome, check_target
 from parity.run.worker import ChildWorker, Worker
 

@@ -14,7 +14,7 @@ from parity.core.stats import Stats
 from parity.core.tensors import Tensors, to_numpy
 from parity.diagnose.chance import chance, far_worse
 from parity.graph.session import Session
-from parity.run.reference import Reference
+from parity.run.reference.model import Reference
 from parity.stages.base import Pipeline
 
 FLOOR: dict[Precision, float] = {"fp32": 1e-4, "tf32": 1e-3, "fp16": 1e-3, "bf16": 8e-3, "int8": 2e-3, "fp8": 2e-3}

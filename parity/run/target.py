@@ -14,18 +14,18 @@ from parity.core.tensors import Sample, StageFunction, Tensors, Trace
 from parity.diagnose.causes.base import Seen
 from parity.io.out import OutFolder
 from parity.run.binding import bind_inputs, bind_outputs, require_like_slots
-from parity.run.candidates_target import check_candidates
-from parity.run.cause_check import check_for
+from parity.run.checks.causes import check_for
 from parity.run.dumper import dump_stage, dump_trace
-from parity.run.dumps_target import check_dumps
-from parity.run.engine_check import EngineCheck
-from parity.run.engine_findings import examine_engine
-from parity.run.evidence_images import Gallery
+from parity.run.engine.check import EngineCheck
+from parity.run.engine.findings import examine_engine
+from parity.run.engine.shapes import explain_refusal
+from parity.run.evidence.images import Gallery
 from parity.run.limits import CHAIN_ALLOWANCE
-from parity.run.network import Network
+from parity.run.own.candidates import check_candidates
+from parity.run.own.dumps import check_dumps
 from parity.run.plan import CANDIDATES, DUMPS, TargetPlan
-from parity.run.reference import Reference
-from parity.run.shapes import explain_refusal
+from parity.run.reference.model import Reference
+from parity.run.reference.network import Network
 
 
 @dataclass

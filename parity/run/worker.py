@@ -14,7 +14,7 @@ from parity.core.progress import announce, listening
 from parity.run.job import Job
 
 if TYPE_CHECKING:
-    from parity.run.reference import Reference
+    from parity.run.reference.model import Reference
 
 T = TypeVar("T")
 
@@ -32,7 +32,7 @@ class Worker:
 
     @cached_property
     def _reference(self) -> "Reference":
-        from parity.run.reference import Reference
+        from parity.run.reference.model import Reference
 
         return Reference(self.job)
 

@@ -22,9 +22,9 @@ from parity.report.publish import publish, publishing
 from parity.report.terminal import finding_line, plain, show_results, showing_progress
 from parity.run.execute import Run
 from parity.run.gate.beside import gate_beside
-from parity.run.inputs import weights_label
 from parity.run.job import Job
 from parity.run.plan import TargetPlan
+from parity.run.reference.inputs import weights_label
 from parity.run.target import Outcome
 
 T = TypeVar("T")

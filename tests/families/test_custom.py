@@ -14,7 +14,7 @@ from parity.core.tensors import first
 from parity.graph.convert import to_float_type
 from parity.graph.model import Graph
 from parity.run.job import Job
-from parity.run.reference import Reference
+from parity.run.reference.model import Reference
 from tests import edits
 from tests.families import transformer
 

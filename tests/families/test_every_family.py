@@ -11,7 +11,7 @@ from parity.core.tensors import first
 from parity.demo.networks import load
 from parity.io.dumps import write_stage
 from parity.run.job import Job
-from parity.run.reference import Reference
+from parity.run.reference.model import Reference
 from tests import edits
 
 FAMILIES = ("yolov5", "yolov3", "yolov8-seg", "unet", "classifier")

@@ -11,7 +11,7 @@ from parity import api
 from parity.compare.detections import match
 from parity.core.tensors import first
 from parity.run.job import Job
-from parity.run.reference import Reference
+from parity.run.reference.model import Reference
 from parity.stages.masks import mask_iou
 
 

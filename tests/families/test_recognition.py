@@ -17,7 +17,7 @@ from parity.core.tensors import TensorSpec, first
 from parity.families import FAMILIES
 from parity.families.checkpoints import load_module
 from parity.run.job import Job
-from parity.run.reference import Reference
+from parity.run.reference.model import Reference
 
 NAMES = FAMILIES.names()
 CLASSES = {FAMILIES.load(name).__name__ for name in NAMES}

@@ -11,7 +11,7 @@ from parity.backends.tensorrt import BACKEND, library
 from parity.core.tensors import TensorSpec, first
 from parity.graph.session import Session
 from parity.run.job import Job
-from parity.run.reference import Reference
+from parity.run.reference.model import Reference
 from parity.stages.classes import TopFive
 from parity.stages.pixels import PixelClasses
 

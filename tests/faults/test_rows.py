@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from parity.core.case import Case
 from parity.core.tensors import Sample
 from parity.diagnose.causes.base import Seen
-from parity.run.cause_check import CauseCheck
+from parity.run.checks.causes import CauseCheck
 from parity.stages.detection import DetectionPipeline
 from parity.stages.heads import AnchorHead, DecodedHead, ObjectnessHead
 from tests.faults.deployment import Deployment, sigmoid

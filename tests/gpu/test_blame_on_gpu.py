@@ -10,7 +10,7 @@ from parity.graph.lower import to_qdq
 from parity.graph.model import Graph
 from parity.graph.replay import Replay
 from parity.run.job import Job
-from parity.run.reference import Reference
+from parity.run.reference.model import Reference
 
 pytestmark = pytest.mark.gpu
 

@@ -14,7 +14,7 @@ from parity.core.errors import InputError, UnsupportedError
 from parity.core.tensors import ShapeRange, to_numpy
 from parity.graph.model import Graph
 from parity.run.job import Job
-from parity.run.reference import Reference
+from parity.run.reference.model import Reference
 
 pytestmark = [pytest.mark.gpu, pytest.mark.skipif(library.installed() is None, reason="needs TensorRT")]
 

@@ -18,7 +18,7 @@ from parity.graph.quantisers import without_activation_quantisers
 from parity.graph.replay import Replay
 from parity.graph.session import Session
 from parity.run.job import Job
-from parity.run.reference import Reference
+from parity.run.reference.model import Reference
 
 
 def parse(text, opset=17, **constants):

@@ -13,14 +13,14 @@ from parity.core.case import PreprocessSettings
 from parity.core.evidence import LayerDetail, Photo
 from parity.core.tensors import Sample, first
 from parity.graph.quantisers import Quantiser
-from parity.run.evidence_images import photograph
-from parity.run.evidence_inputs import input_pair
-from parity.run.evidence_layers import layer_detail
-from parity.run.evidence_pictures import Worst, heat_map
-from parity.run.evidence_results import MOST_DETECTIONS
+from parity.run.checks.stage import StageCheck
+from parity.run.evidence.images import photograph
+from parity.run.evidence.inputs import input_pair
+from parity.run.evidence.layers import layer_detail
+from parity.run.evidence.pictures import Worst, heat_map
+from parity.run.evidence.results import MOST_DETECTIONS
 from parity.run.job import Job
-from parity.run.reference import Reference
-from parity.run.stage_check import StageCheck
+from parity.run.reference.model import Reference
 from parity.stages.preprocess import Preprocess
 from tests.edits import change_weights, convolutions, saved
 

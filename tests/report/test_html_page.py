@@ -14,8 +14,8 @@ from parity.core.evidence import Box, ClassMaps, ClassShare, Detection, Photo
 from parity.core.repair import Culprit, FloatLayer, Repair, Study, StudyRow, Trial, Verification
 from parity.core.results import Agreement, Coverage, Finding, ImageResult, Layer, Results, StageResult, Target
 from parity.io.results import write_results
-from parity.run.evidence_layers import layer_detail
-from parity.run.evidence_pictures import jpeg, png
+from parity.run.evidence.layers import layer_detail
+from parity.run.evidence.pictures import jpeg, png
 
 AWKWARD = """</script><img src=x onerror="alert(1)"><!-- 'a' & "b" {{ 7 }} 卷积层"""
 SIGNAL = np.random.default_rng(0).normal(size=(1, 4, 6, 6)).astype(np.float32)

@@ -9,7 +9,7 @@ from parity import api
 from parity.graph.quantise import quantise
 from parity.graph.quantisers import quantisers
 from parity.run.job import Job
-from parity.run.reference import Reference
+from parity.run.reference.model import Reference
 from tests.edits import saved
 
 

@@ -11,7 +11,7 @@ from parity.graph.calibrate import calibrate
 from parity.graph.quantise import default_layers, weighted_layers
 from parity.io.calibration_cache import CalibrationCache, read_cache
 from parity.run.job import Job
-from parity.run.reference import Reference
+from parity.run.reference.model import Reference
 
 SMALL = {"limit": 4, "calibration_count": 4}
 

@@ -13,7 +13,7 @@ from parity.graph.convert import to_float_type
 from parity.graph.export import export
 from parity.graph.model import Graph
 from parity.run.job import Job
-from parity.run.reference import Reference
+from parity.run.reference.model import Reference
 from tests.edits import change_weights, convolutions, insert_after, saved
 
 

@@ -18,7 +18,7 @@ from parity.run.gate import check
 from parity.run.gate.scoring import score
 from parity.run.job import Job
 from parity.run.plan import plan_targets
-from parity.run.reference import Reference
+from parity.run.reference.model import Reference
 from parity.run.target import Deployment
 from tests.edits import change_weights, convolutions, saved
 from tests.gating import detector, options, scenes

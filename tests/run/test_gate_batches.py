@@ -10,7 +10,7 @@ from parity.run.gate.data import GateData
 from parity.run.gate.measure import REFERENCE, Measurer
 from parity.run.job import Job
 from parity.run.plan import plan_targets
-from parity.run.reference import Reference
+from parity.run.reference.model import Reference
 from tests.backends.cuda_emulator import machine  # noqa: F401
 
 

@@ -12,7 +12,7 @@ from parity import api
 from parity.cli.main import app
 from parity.core.errors import InputError
 from parity.run.job import Job
-from parity.run.reference import Reference
+from parity.run.reference.model import Reference
 from tests import edits
 from tests.families import transformer
 

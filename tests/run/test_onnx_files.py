@@ -11,7 +11,7 @@ from parity import api
 from parity.core.errors import InputError
 from parity.graph import storage
 from parity.run.job import Job
-from parity.run.reference import Reference
+from parity.run.reference.model import Reference
 from tests.edits import change_weights, convolutions, saved
 
 

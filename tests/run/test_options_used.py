@@ -7,9 +7,9 @@ from parity.core.errors import InputError
 from parity.io.out import OutFolder
 from parity.run.job import Job
 from parity.run.plan import plan_targets
-from parity.run.reference import Reference
-from parity.run.repair import RepairRun
-from parity.run.repair_workshop import check_study
+from parity.run.reference.model import Reference
+from parity.run.repair.run import RepairRun
+from parity.run.repair.workshop import check_study
 
 QUICK = {"backend": "onnxruntime", "precision": "fp32", "limit": 8}
 

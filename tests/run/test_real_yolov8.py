@@ -7,7 +7,7 @@ from parity.graph.export import export
 from parity.graph.model import Graph
 from parity.graph.modules import pair_modules
 from parity.run.job import Job
-from parity.run.reference import Reference
+from parity.run.reference.model import Reference
 from tests.edits import change_weights, convolutions, saved
 
 

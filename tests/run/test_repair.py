@@ -23,8 +23,8 @@ from parity.graph.quantisers import quantiser_behind
 from parity.graph.session import Session
 from parity.io.samples import Samples
 from parity.run.job import Job
-from parity.run.reference import Reference
-from parity.run.repair_images import split
+from parity.run.reference.model import Reference
+from parity.run.repair.images import split
 
 SMALL = {"limit": 8, "calibration_count": 4, "imgsz": 192}
 

@@ -15,7 +15,7 @@ from parity.core.errors import InputError
 from parity.report.publish import publishing
 from parity.run.execute import Run
 from parity.run.job import Job
-from parity.run.reference import Reference
+from parity.run.reference.model import Reference
 from parity.run.target import check_target
 from tests.edits import change_weights, convolutions, saved
 

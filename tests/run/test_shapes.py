@@ -14,7 +14,7 @@ from parity.core.tensors import ShapeRange
 from parity.graph.export import export
 from parity.graph.model import Graph
 from parity.graph.quantise import quantise
-from parity.run.shapes import odd_shapes
+from parity.run.engine.shapes import odd_shapes
 
 SHAPES = {"min": [1, 32, 32], "opt": [2, 64, 64], "max": [4, 128, 160]}
 

@@ -15,9 +15,10 @@ from parity.graph.convert import to_float_type
 from parity.graph.export import export
 from parity.graph.model import Graph
 from parity.graph.replay import Replay, strict_fp32
-from parity.run import layers, limits
+from parity.run import limits
 from parity.run.job import Job
-from parity.run.reference import Reference
+from parity.run.layers import table as layers
+from parity.run.reference.model import Reference
 from tests.edits import change_weights, convolutions, insert_after, saved
 
 

@@ -8,8 +8,8 @@ import torch
 
 from parity.core.errors import InputError
 from parity.run.job import Job
-from parity.run.reference import Reference
-from parity.run.weights import Weights
+from parity.run.reference.model import Reference
+from parity.run.reference.weights import Weights
 
 
 @pytest.fixture

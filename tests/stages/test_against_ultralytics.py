@@ -12,7 +12,7 @@ from ultralytics.utils.ops import scale_boxes
 from parity.core.case import PreprocessSettings
 from parity.core.tensors import Sample
 from parity.run.job import Job
-from parity.run.reference import Reference
+from parity.run.reference.model import Reference
 from parity.stages.preprocess import Preprocess
 from parity.stages.restore import Restore
 

@@ -8,7 +8,7 @@ from xml.etree import ElementTree
 import numpy as np
 
 from parity.run.job import Job
-from parity.run.reference import Reference
+from parity.run.reference.model import Reference
 from tests.edits import change_weights, convolutions, saved
 
 

@@ -13,7 +13,7 @@ from parity.run.gate.measure import REFERENCE, Measurer
 from parity.run.gate.run import GateRun, label_notes
 from parity.run.gate.shards import collect
 from parity.run.plan import TargetPlan
-from parity.run.reference import Reference
+from parity.run.reference.model import Reference
 from parity.run.target import Outcome
 
 

@@ -23,7 +23,7 @@ from parity.run.gate.explain import explain
 from parity.run.gate.measure import REFERENCE, Measurer
 from parity.run.gate.shards import collect, model_hash
 from parity.run.plan import DUMPS, TargetPlan
-from parity.run.reference import Reference
+from parity.run.reference.model import Reference
 from parity.run.target import Outcome
 
 _CHANGED_IMAGES = 10

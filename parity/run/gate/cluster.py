@@ -17,7 +17,7 @@ from parity.run.gate.measure import Measurer, Side
 from parity.run.gate.shards import Done, Shard, run_here
 from parity.run.job import Job
 from parity.run.plan import TargetPlan
-from parity.run.reference import Reference
+from parity.run.reference.model import Reference
 
 _CONNECT_SECONDS, _PATIENCE_SECONDS = 10, 60
 

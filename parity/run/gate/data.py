@@ -20,9 +20,9 @@ from parity.io.calibration_cache import is_cache
 from parity.io.labels import Labels
 from parity.io.samples import Samples
 from parity.io.text import is_yaml
-from parity.run.inputs import calibration_samples
 from parity.run.plan import CANDIDATES, DUMPS, TargetPlan
-from parity.run.reference import Reference
+from parity.run.reference.inputs import calibration_samples
+from parity.run.reference.model import Reference
 
 
 class GateData:

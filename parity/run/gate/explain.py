@@ -7,7 +7,7 @@ from parity.core.results import Finding, Target
 from parity.io.out import OutFolder
 from parity.run.dumper import dump_trace
 from parity.run.plan import CANDIDATES, DUMPS, TargetPlan
-from parity.run.reference import Reference
+from parity.run.reference.model import Reference
 from parity.run.target import check_target
 
 

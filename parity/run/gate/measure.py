@@ -19,7 +19,7 @@ from parity.graph.session import threads_per_session
 from parity.run.gate.data import GateData
 from parity.run.gate.own_program import own_stages
 from parity.run.plan import CANDIDATES, DUMPS, TargetPlan
-from parity.run.reference import Reference
+from parity.run.reference.model import Reference
 from parity.run.target import Deployment, open_target
 
 Side: TypeAlias = tuple[str, ...]

@@ -7,10 +7,10 @@ from pathlib import Path
 from parity.core.errors import InputError
 from parity.core.tensors import Sample, StageFunction, Tensors, Trace, as_floats
 from parity.io.dumps import DumpFolder
-from parity.run.candidates_target import load_candidate
-from parity.run.own_tensors import expected_specs, shaped
+from parity.run.own.candidates import load_candidate
+from parity.run.own.tensors import expected_specs, shaped
 from parity.run.plan import DUMPS, TargetPlan
-from parity.run.reference import Reference
+from parity.run.reference.model import Reference
 
 
 def own_stages(reference: Reference, plan: TargetPlan) -> dict[str, StageFunction]:

@@ -16,7 +16,7 @@ from parity.run.gate.data import GateData
 from parity.run.gate.shards import run_folder
 from parity.run.job import Job
 from parity.run.plan import TargetPlan, plan_with_own_code
-from parity.run.reference import Reference
+from parity.run.reference.model import Reference
 from parity.run.target import Outcome
 
 DEMO_SCENES = 200

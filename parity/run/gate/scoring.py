@@ -11,7 +11,7 @@ from parity.core.tensors import Tensors
 from parity.io.samples import Samples
 from parity.io.text import is_yaml
 from parity.run.gate.data import GateData
-from parity.run.reference import Reference
+from parity.run.reference.model import Reference
 
 Network: TypeAlias = Callable[[Tensors], Tensors]
 

@@ -1,0 +1,1 @@
+"""Judging one stage, or a span of them, over all the images."""

@@ -1,0 +1,59 @@
+"""`parity layers`: the layer table with no other stage, and with no PyTorch unless it is needed."""
+
+from dataclasses import replace
+from functools import partial
+
+from parity.core.case import Precision
+from parity.core.errors import InputError, UnsupportedError
+from parity.core.results import Finding, Results, StageResult
+from parity.io.out import OutFolder
+from parity.run.engine.findings import record_layers
+from parity.run.execute import Run
+from parity.run.job import Job
+from parity.run.layers.findings import layer_findings
+from parity.run.layers.table import compare_layers
+from parity.run.plan import TargetPlan
+from parity.run.reference.model import Reference
+from parity.run.target import Outcome, open_target
+
+GROSS_ERROR: dict[Precision, float] = {"fp32": 1e-3, "tf32": 0.05, "fp16": 0.05, "bf16": 0.2, "int8": 0.4, "fp8": 0.4}
+"""No results are compared here, so an output fails only past a relative error that no healthy model has."""
+
+
+class LayersRun(Run):
+    def __init__(self, job: Job, isolate: bool = True, guarded: bool = False) -> None:
+        if not job.case.backend and not job.case.engine:
+            job = replace(job, options=job.options | {"backend": "onnxruntime"})
+        super().__init__(job, partial(check_layers, isolate=isolate), guarded)
+
+    def describe(self) -> Results:
+        """A pass must not seem to cover what was never looked at. A case file may serve other commands too."""
+        case = self.job.case
+        if "dumps" in self.job.options:
+            raise InputError("`parity layers` reads no --dumps; use `parity run` or `parity diff`")
+        results = super().describe()
+        if unused := [key for key in ("dumps", "candidates", "labels", "baseline") if getattr(case, key)]:
+            results.notes.append(f"not used: {', '.join(unused)}; `parity run` checks those")
+        return results
+
+
+def check_layers(reference: Reference, plan: TargetPlan, out: OutFolder, isolate: bool) -> Outcome:
+    _, engine, target = open_target(reference, plan)
+    if engine.graph is None:
+        raise UnsupportedError("its layers cannot be read")
+    table = compare_layers(reference, engine, isolate)
+    findings = layer_findings(plan.name, table)
+    limit = GROSS_ERROR[engine.loosest_precision]
+    part, stats = max(table.parts.items(), key=lambda entry: entry[1].relative_error)
+    summary = f"error in {part} is {stats.relative_error:.2g} of the signal (limit {limit:g})"
+    if not findings and stats.relative_error > limit:
+        findings = [Finding(target=plan.name, stage="engine", message=summary, fix="`parity run` looks for the cause.")]
+    target.status = "fail" if findings else "pass" if table.layers else "error"
+    target.reason = "" if table.layers else "no layer could be paired with the reference's"
+    limits = dict.fromkeys(table.parts, limit)
+    target.stages = [
+        StageResult(name="engine", status=target.status, summary=summary, isolated=table.parts, limits=limits)
+    ]
+    target.notes += [*engine.notes, f"only tensors were compared; `parity run` judges the {reference.pipeline.unit}"]
+    record_layers(reference, table, findings, target, out, more=bool(findings))
+    return Outcome(target, findings)

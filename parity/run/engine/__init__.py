@@ -1,0 +1,1 @@
+"""Judging a target's network, and saying why it fails."""

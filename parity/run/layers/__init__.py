@@ -1,0 +1,1 @@
+"""Comparing a target with the reference layer by layer."""

@@ -1,0 +1,1 @@
+"""The user's own dumps and code as targets."""

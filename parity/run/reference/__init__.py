@@ -1,0 +1,1 @@
+"""The reference model, its weights and its inputs."""

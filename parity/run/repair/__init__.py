@@ -1,0 +1,1 @@
+"""`parity repair` and `parity study`."""
