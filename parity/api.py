@@ -84,7 +84,7 @@ def diff(
     out: str | Path | None = None,
     **options: Any,
 ) -> "Diff":
-    """Compare two dump files or folders, with no model. `options` are those of `parity.run.commands.diff.DiffOptions`."""
+    """Compare two dump files or folders, with no model. `options` are the fields of `DiffOptions`."""
     from parity.run.commands.diff import DiffOptions, diff_dumps
 
     patterns = [only] if isinstance(only, str) else only

@@ -11,7 +11,7 @@ from parity.core import cache
 from parity.core.case import QUANTISED, Precision
 from parity.core.progress import announce
 from parity.core.stats import Meter
-from parity.core.tensors import DeviceArray, Tensors
+from parity.core.tensors import DeviceArray, Tensors, to_numpy
 from parity.core.threads import ahead
 from parity.graph.convert import widen
 from parity.graph.fingerprints import Fingerprint, graph_fingerprints
@@ -48,8 +48,9 @@ def pair_with_reference(reference: Reference, graph: Graph) -> list[Pair]:
 class LayerReader:
     """Holds one image's tensors at a time. On a GPU they stay there."""
 
-    def __init__(self, reference: Reference, engine: Engine) -> None:
+    def __init__(self, reference: Reference, engine: Engine, isolating: bool = True) -> None:
         assert engine.graph is not None
+        self._isolating = isolating
         self.reference, self.engine, self.graph = reference, engine, engine.graph
         self.pairs = pair_with_reference(reference, self.graph)
         self.names = {pair.tensor: pair.reference for pair in self.pairs if pair.reference}
@@ -101,9 +102,11 @@ class LayerReader:
     @cached_property
     def _exact(self) -> Callable[[Tensors], LayerTensors]:
         names = set(self.names.values())
-        if self.engine.device == "cpu":
-            return Session(self.reference.graph.exposing(sorted(names)), literal=True).run
-        return lambda feeds: _collect(self._replay, feeds, names)
+        if self.engine.device != "cpu":
+            return lambda feeds: _collect(self._replay, feeds, names)
+        if self._isolating:  # PyTorch is needed anyway, and a session would keep its memory beside replay's.
+            return lambda feeds: {name: to_numpy(x) for name, x in _collect(self._replay, feeds, names).items()}
+        return Session(self.reference.graph.exposing(sorted(names)), literal=True).run
 
     @cached_property
     def _replay(self) -> "Replay":

@@ -46,7 +46,7 @@ class LayerTable:
 
 def compare_layers(reference: Reference, engine: Engine, isolate: bool = True) -> LayerTable:
     """One image's tensors are in memory at a time."""
-    reader = LayerReader(reference, engine)
+    reader = LayerReader(reference, engine, isolate)
     accumulated, isolated, outputs = reader.meter(), reader.meter(), reader.meter()
     judge = _Judge(reader, engine.precision)
     moved = False
