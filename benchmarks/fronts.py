@@ -24,7 +24,7 @@ COMMANDS = (
     "probes --out other",
     "study --out other",
     "repair --ort-defaults --out other",
-    "gate --out other",
+    "gate --max-drop 0.02 --out other",
     "init other/float.onnx",
 )
 

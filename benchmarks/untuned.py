@@ -39,8 +39,9 @@ def yolov8x():
         if isinstance(layer, torch.nn.BatchNorm2d):
             layer.momentum = 1.0
             layer.weight.data.fill_(0.5)
+    photo = Reference(Job.of(weights=model, images=data("coco128/images/train2017"), imgsz=1280)).example["preprocess"]
     with torch.no_grad():
-        model.train()(torch.rand(2, 3, 256, 256))
+        model.train()(torch.tensor(photo))
     return model
 
 
@@ -66,7 +67,7 @@ def main() -> None:
             (folder / "loader.py").write_text(LOADER)
             del reference
             files = "--weights", "float.onnx", "--onnx", "fp16.onnx", "--images", photos, "--limit", 1
-            for options in (["--no-isolate"], []):
+            for options in (["--no-isolate"], ["--no-isolate"], []):  # The first finds the cache empty.
                 command = *PARITY, "layers", "--model", family, *files, *options
                 cost = measure(*command, expect=(0, 1), cwd=folder, PARITY_CACHE=folder / "cache")
                 print(f"{name}, parity layers {' '.join(options):13}{cost}, status {cost.status}", flush=True)

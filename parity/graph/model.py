@@ -74,7 +74,11 @@ class Graph:
         """A hash of everything that decides what the graph computes."""
         graph = self.model.graph
         parts = (*self.model.opset_import, *self.model.functions, *graph.input, *graph.output, *graph.node)
-        return cache.digest(*(cache.digest(part.SerializeToString()) for part in (*parts, *graph.initializer)))
+        weights = (
+            (t.name, t.data_type, list(t.dims), cache.digest(t.raw_data or t.SerializeToString()))
+            for t in graph.initializer
+        )
+        return cache.digest(*(part.SerializeToString() for part in parts), *weights)
 
     @cached_property
     def opset(self) -> int:

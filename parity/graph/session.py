@@ -55,7 +55,7 @@ class Session:
             options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
         provider = ("CUDAExecutionProvider", {"use_tf32": str(int(tf32))}) if cuda else "CPUExecutionProvider"
         try:
-            with loadable(model) as source:
+            with loadable(model, maps_files=True) as source:
                 self._session: onnxruntime.InferenceSession = ort.InferenceSession(source, options, [provider])
         except Exception as error:  # Its exception types share no base class.
             raise ParityError(f"ONNX Runtime cannot load the model: {one_line(error)}") from error

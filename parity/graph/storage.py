@@ -12,18 +12,25 @@ from parity.core import cache
 from parity.graph.model import Graph
 
 LARGE_BYTES = 1_800_000_000
+_HEAVY_BYTES = 64_000_000
+"""From here on, serialising and parsing the weights takes several times as long as mapping them from a file."""
 _INLINE_BYTES = 1024
 
 
 def save_model(model: onnx.ModelProto, path: Path, weights: str = "") -> None:
     """A large model's weights go beside it, in `weights` or else `<name>.data`. The model itself is left as it is."""
-    if not is_large(model):
+    if is_large(model):
+        _save_apart(model, path, weights or f"{path.name}.data")
+    else:
         path.write_bytes(model.SerializeToString())
-        return
-    light, location = _without_weights(model), weights or f"{path.name}.data"
+
+
+def _save_apart(model: onnx.ModelProto, path: Path, location: str) -> None:
+    light = _without_weights(model)
     with path.with_name(location).open("wb") as file:
         for full, stub in zip(model.graph.initializer, light.graph.initializer, strict=True):
             if stub.data_location == onnx.TensorProto.EXTERNAL:
+                file.write(bytes(-file.tell() % 64))  # Mapped weights keep the alignment that they have here.
                 place = {"location": location, "offset": file.tell(), "length": file.write(full.raw_data)}
                 for key, value in place.items():
                     stub.external_data.add(key=key, value=str(value))
@@ -31,19 +38,19 @@ def save_model(model: onnx.ModelProto, path: Path, weights: str = "") -> None:
 
 
 @contextmanager
-def loadable(model: onnx.ModelProto) -> Iterator[bytes | str]:
+def loadable(model: onnx.ModelProto, maps_files: bool = False) -> Iterator[bytes | str]:
     """What a runtime can load while the block lasts: the model's bytes or, for a large one, a file."""
-    if not is_large(model):
+    if not (_is_heavy(model) if maps_files else is_large(model)):
         yield model.SerializeToString()
         return
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
-        save_model(model, path := Path(folder, "model.onnx"))
+        _save_apart(model, path := Path(folder, "model.onnx"), "weights")
         yield str(path)
 
 
 def through(tool: Callable[[onnx.ModelProto], onnx.ModelProto], model: onnx.ModelProto) -> onnx.ModelProto:
     """Apply one of ONNX's tools that serialise a model but do not read its weights."""
-    if not is_large(model):
+    if not _is_heavy(model):
         return tool(model)
     result, weights = tool(_without_weights(model)), {tensor.name: tensor for tensor in model.graph.initializer}
     for tensor in result.graph.initializer:
@@ -58,6 +65,10 @@ def cached_graph(kind: str, key: str, build: Callable[[], onnx.ModelProto]) -> G
 
 def is_large(model: onnx.ModelProto) -> bool:
     return sum(map(_bytes, model.graph.initializer)) > LARGE_BYTES
+
+
+def _is_heavy(model: onnx.ModelProto) -> bool:
+    return sum(map(_bytes, model.graph.initializer)) > min(_HEAVY_BYTES, LARGE_BYTES)
 
 
 def _bytes(tensor: onnx.TensorProto) -> int:

@@ -184,8 +184,11 @@ def stored(graph: Graph, name: str) -> Stored | None:
         limits = ml_dtypes.finfo(values.dtype)
         wide = values.astype(np.float32, copy=False)
         # Exporters fold BatchNorm in different orders, which moves the last few bits.
-        slack = np.abs(wide) * max(float(limits.eps), 1e-5) + 1e-5 * np.abs(wide).max(initial=0)
-        return Stored(wide, slack + float(limits.smallest_subnormal), float(limits.min), float(limits.max))
+        slack = np.abs(wide)
+        least = 1e-5 * slack.max(initial=0) + float(limits.smallest_subnormal)
+        slack *= max(float(limits.eps), 1e-5)
+        slack += least
+        return Stored(wide, slack, float(limits.min), float(limits.max))
     node = graph.producer.get(name)
     if node is None or not changes_only_precision(node):
         return None

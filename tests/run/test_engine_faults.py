@@ -131,4 +131,5 @@ def test_a_transposed_output_and_a_fixed_batch_are_no_fault(reference, check):
 
     feeds = {"input": reference.example["preprocess"].repeat(2, 0)}
     module = torch.nn.Sequential(reference.module, Rows()).eval()
-    assert check(export(module, feeds, ["rows"], ExportSettings())).verdict == "pass"
+    results = check(export(module, feeds, ["rows"], ExportSettings()))
+    assert (results.verdict, results.reason) == ("pass", "")

@@ -101,7 +101,7 @@ class LayerReader:
 
     @cached_property
     def _exact(self) -> Callable[[Tensors], LayerTensors]:
-        names = set(self.names.values())
+        names = {*self.names.values(), *(spec.name for spec in self.reference.graph.outputs)}  # Paired or not.
         if self.engine.device != "cpu":
             return lambda feeds: _collect(self._replay, feeds, names)
         if self._isolating:  # PyTorch is needed anyway, and a session would keep its memory beside replay's.
@@ -157,8 +157,8 @@ class LayerReader:
 
 def _collect(replay: "Replay", feeds: Tensors, names: set[str]) -> LayerTensors:
     found: LayerTensors = {}
-    replay.run(feeds, lambda name, tensor: found.__setitem__(name, tensor) if name in names else None)
-    return found
+    outputs = replay.run(feeds, lambda name, tensor: found.__setitem__(name, tensor) if name in names else None)
+    return {name: tensor for name, tensor in outputs.items() if name in names} | found
 
 
 def _is_float(tensor: DeviceArray) -> bool:
