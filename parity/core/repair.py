@@ -34,6 +34,10 @@ class Verification(Struct, kw_only=True):
             return self.estimated_drop
         return max(self.reference_accuracy - self.accuracy, self.estimated_drop / 3)
 
+    def leaves_room(self, goal: float) -> bool:
+        """Whether the goal holds even if an estimate is a quarter too low, as it has been. See docs/benchmarks.md."""
+        return self.drop <= (goal if self.accuracy is not None else 0.75 * goal)
+
 
 class FloatLayer(Struct, kw_only=True):
     name: str

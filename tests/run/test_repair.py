@@ -13,6 +13,7 @@ from typer.testing import CliRunner
 from parity import api
 from parity.cli.main import app
 from parity.core.errors import InputError
+from parity.core.repair import Verification
 from parity.core.tensors import first
 from parity.diagnose.repair.restore import float_versions
 from parity.graph import storage
@@ -164,3 +165,11 @@ def test_held_out_images_are_used_for_nothing_else(tmp_path, count, calibrated, 
     assert len(searched) == sizes[1] and len(held_out) == sizes[2] and 0 < len(fitted) <= sizes[0]
     with pytest.raises(InputError, match="at least 2 different images"):
         split(samples.only(["000", "copy"]), samples)
+
+
+def test_an_estimate_needs_more_room_than_a_measurement():
+    estimated = Verification(runtime="", images=64, loss=0.1, estimated_drop=0.008)
+    measured = Verification(
+        runtime="", images=64, loss=0.1, estimated_drop=0.008, accuracy=0.492, reference_accuracy=0.5
+    )
+    assert (estimated.leaves_room(0.01), estimated.leaves_room(0.02), measured.leaves_room(0.01)) == (False, True, True)

@@ -58,7 +58,7 @@ def check_repair(reference: Reference, plan: TargetPlan, out: OutFolder, ort_def
     tried = []
     for count in islice(search.candidates(), _ATTEMPTS):
         tried.append((count, *_verify(workshop, steps.build(search.kept(count)), plan)))
-        if tried[-1][2].drop <= goal:
+        if tried[-1][2].leaves_room(goal):
             break
     count, target, after = min(tried, key=lambda attempt: attempt[2].drop)
 
@@ -93,7 +93,7 @@ def check_repair(reference: Reference, plan: TargetPlan, out: OutFolder, ort_def
     )
     target.notes += workshop.notes
     if len(tried) > 1:
-        target.notes.append(f"{len(tried)} candidates were tried on the held-out images, since the first missed")
+        target.notes.append(f"{len(tried)} candidates were tried on the held-out images, since the first left no room")
     if after.images < _ENOUGH_IMAGES:
         target.notes.append(
             f"{after.images} held-out images give a rough estimate, and are too few for labels; give 128 images"
