@@ -5,6 +5,7 @@ code goes into Parity's own cache, and later processes load it with llvmlite alo
 """
 
 import ctypes
+import math
 import threading
 from collections.abc import Callable
 from functools import cache
@@ -15,8 +16,10 @@ import numpy as np
 from parity.core.tensors import Array
 
 _POINTER, _INTEGER, _FLOAT = ctypes.c_void_p, ctypes.c_int64, ctypes.c_float
+_SCAN = ctypes.CFUNCTYPE(None, _POINTER, _POINTER, *[_INTEGER] * 4, _FLOAT, _FLOAT, _POINTER)
 _PROTOTYPES = {  # Calls through these release the GIL.
-    "scan": ctypes.CFUNCTYPE(None, _POINTER, _POINTER, *[_INTEGER] * 4, _FLOAT, _FLOAT, _POINTER),
+    "scan": _SCAN,
+    "scan_finite": _SCAN,
     "from_half": ctypes.CFUNCTYPE(None, _POINTER, _POINTER, _INTEGER),
 }
 _LOADING = threading.Lock()
@@ -32,6 +35,10 @@ class Scan(NamedTuple):
     max_error: float
     reference_peak: float
     worst: float
+    reference_nonfinite: float
+    actual_nonfinite: float
+    nonfinite: float
+    """On either side. These elements are in no other figure."""
 
 
 _FIGURES = len(Scan._fields)
@@ -44,10 +51,12 @@ def scan(
 
     The arrays begin `offset` elements into a tensor whose channel changes every `run` elements.
     """
-    out = np.zeros(_FIGURES + channels)
-    _function("scan")(
-        reference.ctypes.data, actual.ctypes.data, reference.size, offset, run, channels, rtol, atol, out.ctypes.data
-    )
+    a, b = reference.ctypes.data, actual.ctypes.data
+    for name in ("scan", "scan_finite"):
+        out = np.zeros(_FIGURES + channels)
+        _function(name)(a, b, reference.size, offset, run, channels, rtol, atol, out.ctypes.data)
+        if math.isfinite(out[0]):
+            break
     return Scan(*out[:_FIGURES].tolist()), out[_FIGURES:]
 
 
@@ -63,11 +72,11 @@ def as_float32(array: Array) -> Array:
 @cache
 def _function(name: str) -> Callable[..., None]:
     with _LOADING:
-        return _PROTOTYPES[name](_engine().get_function_address(f"parity_{name}"))
+        return _PROTOTYPES[name](_engine(name).get_function_address("entry"))
 
 
 @cache
-def _engine() -> Any:
+def _engine(name: str) -> Any:
     """It owns the code's memory, so it is kept for the life of the process."""
     import llvmlite
     from llvmlite import binding as llvm
@@ -80,24 +89,19 @@ def _engine() -> Any:
     machine = llvm.Target.from_triple(llvm.get_process_triple()).create_target_machine(cpu, features, opt=3, jit=True)
     key = store.digest(store.code(__name__, f"{__name__}_source"), llvmlite.__version__, machine.triple, cpu, features)
     try:
-        code = store.blob("kernel", key, lambda: _compile(llvm, machine))
+        code = store.blob(f"kernel-{name}", key, lambda: _compile(name, llvm, machine))
     except OSError:  # A read-only home costs a second, not the comparison.
-        code = _compile(llvm, machine)
+        code = _compile(name, llvm, machine)
     engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), machine)
     engine.add_object_file(llvm.ObjectFileRef.from_data(code))
     engine.finalize_object()
     return engine
 
 
-def _compile(llvm: Any, machine: Any) -> bytes:
+def _compile(name: str, llvm: Any, machine: Any) -> bytes:
     from parity.compare import kernel_source
 
-    linked = None
-    for name in _PROTOTYPES:
-        compiled = getattr(kernel_source, name)
-        module = llvm.parse_assembly(compiled.inspect_llvm())
-        module.get_function(compiled.native_name).name = f"parity_{name}"
-        if linked:
-            module.link_in(linked)
-        linked = module
-    return bytes(machine.emit_object(linked))
+    compiled = kernel_source.build(name)
+    module = llvm.parse_assembly(compiled.inspect_llvm())
+    module.get_function(compiled.native_name).name = "entry"
+    return bytes(machine.emit_object(module))

@@ -1,6 +1,6 @@
 """Measuring how two tensors differ, on the CPU.
 
-Finite float32 values of ordinary size take one fused pass in `kernel`. A piece that holds anything else is summed
+Float32 values of ordinary size, NaN and infinity take a fused pass in `kernel`. A piece with anything else is summed
 by `_exact`, in NumPy, which also serves callers whose tensors are too small to be worth loading the kernel.
 """
 
@@ -135,10 +135,13 @@ def _fused(
     scan, by_channel = kernel.scan(a, b, offset, run, channels or 1, rtol, atol)
     if not math.isfinite(scan.squared_error + scan.reference_squares + scan.actual_squares + scan.products):
         return None
+    finite = a.size - int(scan.nonfinite)
     # The squares of smaller values underflow.
-    if 0 < scan.max_error < 1e-14 or 0 < scan.reference_peak < 1e-14 or (scan.actual_squares < 1e-24 and b.any()):
+    tiny = finite and scan.actual_squares < 1e-24 and b.any(where=finite == a.size or np.isfinite(b))
+    if tiny or 0 < scan.max_error < 1e-14 or 0 < scan.reference_peak < 1e-14:
         return None
-    sums = Sums(a.size, a.size, *scan[:5], scan.max_error, scan.reference_peak, outside=int(scan.outside))
+    counts = int(scan.reference_nonfinite), int(scan.actual_nonfinite), int(scan.outside)
+    sums = Sums(a.size, finite, *scan[:5], scan.max_error, scan.reference_peak, *counts)
     sums.channel_squares = by_channel if channels else None
     return sums, int(scan.worst)
 

@@ -110,6 +110,17 @@ def test_nan_on_both_sides_is_no_agreement():
     assert (found.reference_nonfinite, found.actual_nonfinite, found.relative_error) == (4, 4, math.inf)
 
 
+@pytest.mark.parametrize("dtype", ["f4", "f2"])
+@pytest.mark.parametrize("spoilt", [slice(0, 1), slice(-1, None), slice(0, 5000), slice(0, None, 3), slice(None)])
+@pytest.mark.parametrize("noise", [0, 1e-2])
+def test_nan_and_infinity_stay_in_the_kernel(dtype, spoilt, noise, monkeypatch):
+    monkeypatch.delattr(stats, "_exact")
+    a, b = (x.astype(dtype) for x in pair(np.random.default_rng(0), (1, 3, 3000), noise=noise))
+    b.flat[spoilt] = [np.nan, np.inf, -np.nan, -np.inf]
+    a.flat[[0, 77]] = np.inf
+    check(measure(a, b), a, b)
+
+
 def test_empty_unequal_and_unreal_tensors():
     assert measure(np.zeros((1, 0, 6)), np.zeros((1, 0, 6))).count == 0
     with pytest.raises(InputError, match=r"\[3, 6\] with one of \[1, 6\]"):
@@ -177,12 +188,12 @@ def test_every_half_widens_exactly():
     np.testing.assert_array_equal(kernel.as_float32(halves), halves)
 
 
-@pytest.mark.parametrize("name", ["scan", "from_half"])
+@pytest.mark.parametrize("name", ["scan", "scan_finite", "from_half"])
 def test_the_kernel_needs_nothing_from_numba_at_run_time(name):
     from llvmlite import binding
 
     from parity.compare import kernel_source
 
-    module = binding.parse_assembly(getattr(kernel_source, name).inspect_llvm())
+    module = binding.parse_assembly(kernel_source.build(name).inspect_llvm())
     needed = [item.name for item in (*module.functions, *module.global_variables) if item.is_declaration]
     assert [symbol for symbol in needed if not symbol.startswith("llvm.")] == []
