@@ -15,6 +15,8 @@ from parity.cli.repair import repair, study
 from parity.cli.shared import TARGET_OPTIONS, conclude, console, with_case_options, work
 from parity.core.errors import ParityError, one_line
 
+_PUBLISHING = ("run", "layers", "repair", "study", "gate", "diff")
+
 app = typer.Typer(
     help="Tells you why a model is worse in production than in PyTorch.\n\n"
     "To see it work offline: parity repair --ort-defaults\n\n"
@@ -82,6 +84,13 @@ def doctor() -> None:
 def main() -> None:
     try:
         app()
+    except SystemExit as ended:
+        command, *words = sys.argv[1:] or [""]
+        if ended.code == 2 and not isinstance(ended.__context__, typer.Exit) and command in _PUBLISHING:
+            from parity.report.withdraw import withdraw
+
+            withdraw(command, words)  # The command never started, so the last run's pass would stay.
+        raise
     except Exception as error:  # Status 1 means a parity failure, so nothing else may end with it.
         if os.environ.get("PARITY_DEBUG"):
             raise

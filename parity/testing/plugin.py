@@ -1,6 +1,8 @@
 """Turning `pytest parity --model ...` into a run."""
 
+import re
 import shlex
+import sys
 
 import pytest
 
@@ -14,6 +16,8 @@ _OPTIONS = (*OPTIONS, *GATE_OPTIONS)
 def activate(config: pytest.Config, parser: pytest.Parser, args: list[str], targets: list[str]) -> None:
     """Our options are registered under a prefix, because the user's conftest may have a `--model` of its own."""
     command = shlex.join(["pytest", *config.invocation_params.args])
+    starter = _Starter(command, targets, list(args))
+    config.add_cleanup(starter.withdraw_if_refused)
     group = parser.getgroup("parity", "parity (after `pytest parity`, the `parity-` prefix may be left out)")
     for option in _OPTIONS:
         kind = {"action": "store_true"} if option.kind is bool else {"type": option.kind, "metavar": option.metavar}
@@ -21,15 +25,25 @@ def activate(config: pytest.Config, parser: pytest.Parser, args: list[str], targ
     flags = {option.flag for option in _OPTIONS}
     args[:] = [f"--parity-{arg[2:]}" if arg.partition("=")[0] in flags else arg for arg in args]
     config.known_args_namespace.file_or_dir = parser.parse_known_args(args).file_or_dir
-    config.pluginmanager.register(_Starter(command, targets), "parity-starter")
+    config.pluginmanager.register(starter, "parity-starter")
 
 
 class _Starter:
-    def __init__(self, command: str, targets: list[str]) -> None:
+    def __init__(self, command: str, targets: list[str], args: list[str]) -> None:
         self._command, self._targets = command, targets
+        self._words = [re.sub("^--parity-", "--", arg) for arg in args]
+        self._reached = False
+
+    def withdraw_if_refused(self) -> None:
+        """pytest has no hook for a command line or a conftest that it refuses, but cleans up while it raises."""
+        if not self._reached and sys.exception():
+            from parity.report.withdraw import withdraw
+
+            withdraw("run", self._words)
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_configure(self, config: pytest.Config) -> None:
+        self._reached = True
         if config.getoption("help") or set(self._targets).isdisjoint(config.args):
             return
         preload("parity.run.execute", "onnxruntime")
