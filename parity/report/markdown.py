@@ -6,14 +6,15 @@ from collections.abc import Iterable, Iterator
 from parity.core.accuracy import Accuracy
 from parity.core.results import Results
 from parity.report.gate import COLUMNS, cells, remarks
+from parity.report.statuses import UNDECIDED, run_status
 from parity.report.terminal import finding_line, plain
 
-_TITLES = {"pass": "passed", "fail": "failed", "error": "could not decide"}
+_TITLES = {"pass": "passed", "fail": "failed", "error": "could not decide", UNDECIDED: UNDECIDED}
 _FINDINGS, _CLASSES = 6, 10
 
 
 def markdown(results: Results) -> str:
-    blocks = [f"## Parity gate: {_TITLES[results.verdict]}", escaped(results.headline), escaped(results.reason)]
+    blocks = [f"## Parity gate: {_TITLES[run_status(results)]}", escaped(results.headline), escaped(results.reason)]
     gated = {
         target.name + (" (emulated)" if target.emulated else ""): target.accuracy
         for target in results.targets

@@ -14,8 +14,9 @@ from rich.text import Text
 from parity.core.progress import listening
 from parity.core.results import Finding, Results, Target
 from parity.core.stats import Stats
+from parity.report.statuses import UNDECIDED, run_status, stage_status, target_status
 
-_STYLES = {"pass": "green", "fail": "bold red", "error": "bold yellow", "skip": "dim"}
+_STYLES = {"pass": "green", "fail": "bold red", "error": "bold yellow", UNDECIDED: "bold yellow", "skip": "dim"}
 _FINDINGS_SHOWN = 6
 _LAYER_LEGEND = (
     "SNR: in dB, higher is better, with the error of all earlier layers; alone: the layer's own, on exact inputs; "
@@ -59,9 +60,9 @@ def show_results(
     absent: dict[tuple[str, str], list[str]] = {}
     for target in results.targets:
         if target.reason and not results.reason.endswith(target.reason):  # The last lines have that one.
-            absent.setdefault((target.status, target.reason), []).append(target.name)
+            absent.setdefault((target_status(target), target.reason), []).append(target.name)
     for (status, why), names in absent.items():
-        word = "skipped" if status == "skip" else "error"
+        word = {"skip": "skipped", UNDECIDED: UNDECIDED}.get(status, "error")
         console.print(plain(f"{', '.join(names)} {word}: {why}", _STYLES[status]), soft_wrap=True)
     for note in (*results.notes, *_notes(ran)):
         console.print(plain(note, "dim"), soft_wrap=True)
@@ -69,11 +70,12 @@ def show_results(
         _show_finding(console, number, finding)
     if len(results.findings) > _FINDINGS_SHOWN:
         console.print(f"... and {len(results.findings) - _FINDINGS_SHOWN} more in the report")
-    verdict = plain(f"{results.verdict.upper()}", f"bold {_STYLES[results.verdict]}")
+    status = run_status(results)
+    verdict = plain(status.upper(), f"bold {_STYLES[status]}")
     verdict += plain(
         f" in {results.provenance.seconds:.1f} s" + (f"; see {out / 'index.html'}" if out else ""), "not bold default"
     )
-    reason = [plain(f"error: {results.reason}", _STYLES["error"])] if results.reason else []
+    reason = [plain(f"{status}: {results.reason}", _STYLES["error"])] if results.reason else []
     console.print("", *reason, verdict, sep="\n", soft_wrap=True)
 
 
@@ -86,7 +88,7 @@ def _show_matrix(console: Console, results: Results, targets: list[Target]) -> N
     table = ruled_table("target", *results.stages, "layers", "loss")
     table.columns[0].no_wrap = True
     for target in targets:
-        statuses = {stage.name: stage.status for stage in target.stages}
+        statuses = {stage.name: stage_status(target, stage) for stage in target.stages}
         cells = [plain(statuses.get(name, "-"), _STYLES[statuses.get(name, "skip")]) for name in results.stages]
         layers = f"{target.coverage.compared}/{target.coverage.tensors}" if target.coverage else "-"
         loss = f"{target.agreement.loss:.1%}" if target.agreement else "-"

@@ -1,5 +1,6 @@
 """The gate from end to end, on the bundled models and generated scenes."""
 
+import io
 import json
 import shutil
 
@@ -7,13 +8,16 @@ import numpy as np
 import onnx
 import pytest
 from PIL import Image
+from rich.console import Console
 
 from parity import api
 from parity.backends.onnxruntime import OnnxRuntime
 from parity.core.errors import InputError
+from parity.core.results import Target
 from parity.demo.scenes import CLASSES
 from parity.io.dumps import write_stage
 from parity.io.out import OutFolder
+from parity.report.terminal import show_results
 from parity.run.gate import check
 from parity.run.gate.scoring import score
 from parity.run.job import Job
@@ -75,6 +79,17 @@ def test_too_few_images_are_no_pass(tmp_path):
     results, accuracy = gated(**options(tmp_path), limit=3)
     assert (results.exit_status, accuracy.decision) == (2, "undecided")
     assert "too few images" in results.reason
+    assert (results.verdict, results.targets[0].status) == ("error", "error")
+
+    def shown():
+        show_results(console := Console(record=True, file=io.StringIO()), results)
+        return console.export_text().lower()
+
+    assert "undecided in" in shown() and "error" not in shown()
+    assert '<h1 class="undecided marked">Undecided' in (tmp_path / "out" / "index.html").read_text()
+    assert (tmp_path / "out" / "summary.md").read_text().startswith("## Parity gate: undecided")
+    results.targets.append(Target(name="other", status="error", reason="it crashed"))
+    assert "error in" in shown()
 
 
 def test_labels_that_the_reference_misses_too_are_an_error(tmp_path):

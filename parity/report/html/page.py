@@ -11,6 +11,7 @@ from parity.core.results import Finding, Results
 from parity.report.html import words
 from parity.report.html.payload import payload, place_of
 from parity.report.html.render import render, source
+from parity.report.statuses import run_status, target_status
 
 _SCRIPTS = (
     "elements",
@@ -49,6 +50,8 @@ def report_page(results: Results) -> str:
         leading=words.leading_target(results),
         link=link,
         words=words,
+        run_status=run_status,
+        target_status=target_status,
         gate=GATE,
         shown=sum(map(words.has_evidence, results.targets)),
         axis=Axis,

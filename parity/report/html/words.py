@@ -6,6 +6,7 @@ from parity.compare.detections import describe
 from parity.core.accuracy import STAGE as GATE
 from parity.core.case import QUANTISED
 from parity.core.results import Results, StageResult, Target
+from parity.report.statuses import UNDECIDED, run_status
 
 
 @dataclass(frozen=True)
@@ -17,8 +18,8 @@ class Opening:
 def verdict(results: Results) -> Opening:
     """Whether to ship, claiming no more than was checked."""
     if results.verdict == "error":
-        undecided = any(target.accuracy and target.accuracy.decision == "undecided" for target in results.targets)
-        return Opening("Too few images to tell" if undecided else "No verdict", sentence(results.reason))
+        title = "Undecided: too few images" if run_status(results) == UNDECIDED else "No verdict"
+        return Opening(title, sentence(results.reason))
     if results.repair:
         return Opening("Repaired" if results.repair.met else "Not repaired", results.repair.summary)
     if results.study:
