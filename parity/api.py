@@ -40,17 +40,15 @@ def run(model: str | Path | None = None, *, guarded: bool = False, **options: An
     Bad input raises `InputError`; a failed check does not raise, so look at the verdict.
     """
     from parity.run.gate.beside import RunWithGate
-    from parity.run.job import Job
 
-    return _publish(Job.of(model, **options), partial(RunWithGate, guarded=guarded))
+    return _publish(_job("run", model, options), partial(RunWithGate, guarded=guarded))
 
 
 def layers(model: str | Path | None = None, *, isolate: bool = True, guarded: bool = False, **options: Any) -> Results:
     """The layer table alone; by default, of ONNX Runtime's targets."""
     from parity.run.commands.layers import LayersRun
-    from parity.run.job import Job
 
-    return _publish(Job.of(model, **options), lambda job: LayersRun(job, isolate, guarded))
+    return _publish(_job("layers", model, options, isolate=isolate), lambda job: LayersRun(job, isolate, guarded))
 
 
 def gate(
@@ -68,9 +66,8 @@ def gate(
     """
     from parity.report.publish_gate import summarising
     from parity.run.gate.run import GateRun
-    from parity.run.job import Job
 
-    job = Job.of(model, **options)
+    job = _job("gate", model, options, update_baseline=update_baseline or None)
     with summarising(job.out, junit, markdown) as summarise:
         return summarise(_publish(job, partial(GateRun, guarded=guarded, update_baseline=update_baseline)))
 
@@ -103,21 +100,19 @@ def repair(
 
     `ort_defaults` starts from ONNX Runtime's default INT8 instead. The verdict is `fail` if the goal was missed.
     """
-    from parity.run.job import Job
     from parity.run.repair.check import check_repair
     from parity.run.repair.run import RepairRun
 
     start = partial(RepairRun, check=check_repair, guarded=guarded, ort_defaults=ort_defaults)
-    return _publish(Job.of(model, **options), start)
+    return _publish(_job("repair", model, options, ort_defaults=ort_defaults or None), start)
 
 
 def study(model: str | Path | None = None, *, guarded: bool = False, **options: Any) -> Results:
     """Compare the calibrators, at several numbers of images. The figures are in the results' `study`."""
-    from parity.run.job import Job
     from parity.run.repair.run import RepairRun
     from parity.run.repair.workshop import check_study
 
-    return _publish(Job.of(model, **options), partial(RepairRun, check=check_study, guarded=guarded))
+    return _publish(_job("study", model, options), partial(RepairRun, check=check_study, guarded=guarded))
 
 
 def init(weights: str | Path, out: str | Path | None = None, **options: Any) -> Path:
@@ -173,6 +168,24 @@ def doctor() -> list[tuple[str, bool, str]]:
 
 def _path(given: str | Path) -> Path:
     return Path(given).expanduser()
+
+
+def _job(function: str, model: str | Path | None, options: dict[str, Any], **switches: bool | None) -> "Job":
+    """Unless a front gives its command line, the results record this call."""
+    from parity.run.job import Job
+
+    keywords = [f"{key}={_literal(value)}" for key, value in (options | switches).items() if value is not None]
+    arguments = ", ".join(keywords if model is None else [_literal(model), *keywords])
+    return Job.of(model, **{"command": f"from parity import api; api.{function}({arguments})"} | options)
+
+
+def _literal(value: Any) -> str:
+    """As Python source. A live module or function has none, and goes by its name."""
+    if isinstance(value, Mapping):
+        return "{" + ", ".join(f"{key!r}: {_literal(entry)}" for key, entry in value.items()) + "}"
+    if callable(value):
+        return f"<{getattr(value, '__name__', type(value).__name__)}>"
+    return repr(str(value) if isinstance(value, Path) else value)
 
 
 def _publish(job: "Job", start: "Callable[[Job], Run]") -> Results:

@@ -9,14 +9,16 @@ from typing import TypeAlias
 
 import parity
 from parity.core import cache
+from parity.core.case import QUANTISED
 from parity.core.devices import gpu_name
 from parity.core.errors import InputError, ParityError, UnsupportedError
 from parity.core.progress import track
 from parity.core.results import Provenance, Results, StageResult, Status, Target, worst
+from parity.io.calibration_cache import is_cache
 from parity.io.out import OutFolder
 from parity.run.dumper import FOLDER, dump_trace
 from parity.run.job import Job
-from parity.run.plan import TargetPlan, plan_targets, plan_with_own_code
+from parity.run.plan import CANDIDATES, DUMPS, TargetPlan, plan_targets, plan_with_own_code
 from parity.run.reference.inputs import headline
 from parity.run.reference.model import Reference
 from parity.run.target import Outcome, check_target
@@ -24,6 +26,7 @@ from parity.run.worker import ChildWorker, Worker
 
 Check: TypeAlias = Callable[[Reference, TargetPlan, OutFolder], Outcome]
 
+CALIBRATION = ("calibration", "calibrator")
 _LIBRARIES = ("torch", "onnx", "onnxruntime", "onnxruntime-gpu", "numpy", "ultralytics")
 
 
@@ -84,9 +87,23 @@ class Run:
         statuses: list[Status] = [target.status for target in results.targets]
         results.verdict = worst([*statuses, "error"] if problems else statuses)
         results.reason = next(iter(problems), "nothing was compared") if results.verdict == "error" else ""
+        used = self.calibration_used(results.targets)
+        if unused := [f"--{key}" for key in CALIBRATION if key in self.job.options and key not in used]:
+            results.notes.append(f"not used: {' and '.join(unused)}, since no target was calibrated that way")
         results.provenance.started = datetime.fromtimestamp(self.started, UTC).isoformat(timespec="seconds")
         results.provenance.seconds = round(time.time() - self.started, 2)
         return results
+
+    def calibration_used(self, targets: list[Target]) -> set[str]:
+        """Which of `CALIBRATION` had a part in these results."""
+        case, ran = self.job.case, [target for target in targets if target.status != "skip"]
+        quantised = {target.backend for target in ran if target.precision in QUANTISED}
+        own_file = case.onnx or case.engine or is_cache(case.calibration)
+        if quantised - {DUMPS, CANDIDATES} and not own_file:
+            return set(CALIBRATION)
+        # The images also set the limits of the user's own INT8, and a gate leaves them out for any of their targets.
+        gated = any(target.accuracy and (own_file or target.backend in (DUMPS, CANDIDATES)) for target in ran)
+        return {"calibration"} if quantised or gated else set()
 
     def close(self) -> None:
         self.worker.close()
@@ -121,7 +138,7 @@ def _describe(reference: Reference, dump: bool) -> Results:
     return Results(
         verdict="error",
         case=case.name,
-        headline=headline(case, len(reference.samples)),
+        headline=headline(case, reference.samples),
         stages=order if dump else ["engine"],
         class_names=list(case.names),
         provenance=Provenance(

@@ -4,7 +4,9 @@ import pytest
 
 from parity import api
 from parity.core.errors import InputError
+from parity.core.results import Target
 from parity.io.out import OutFolder
+from parity.run.execute import Run
 from parity.run.job import Job
 from parity.run.plan import plan_targets
 from parity.run.reference.model import Reference
@@ -45,3 +47,33 @@ def test_a_study_keeps_the_last_repair(tmp_path):
     (repaired := OutFolder(tmp_path).claim("repaired.onnx")).touch()
     RepairRun(Job.of(out=tmp_path), check_study).clear()
     assert repaired.exists()
+
+
+def test_calibration_that_nothing_uses_is_noted(labels, tmp_path):
+    given = {"calibration": labels.parent / "images", "calibrator": "entropy", "out": tmp_path}
+    results = api.layers(isolate=False, **given, **QUICK | {"limit": 1})
+    assert results.verdict == "pass"
+    assert results.notes[0].startswith("not used: --calibration and --calibrator")
+
+
+@pytest.mark.parametrize(
+    ("given", "backend", "status", "used"),
+    [
+        ({}, "onnxruntime", "fail", {"calibration", "calibrator"}),
+        ({}, "onnxruntime", "skip", set()),
+        ({"onnx": "int8.onnx"}, "onnxruntime", "pass", {"calibration"}),
+        ({"dumps": "mine"}, "dumps", "pass", {"calibration"}),
+    ],
+)
+def test_a_calibrator_is_used_only_by_int8_that_parity_makes(given, backend, status, used):
+    target = Target(name="int8", status=status, backend=backend, precision="int8")
+    assert Run(Job.of(**given)).calibration_used([target]) == used
+
+
+def test_a_call_records_how_to_repeat_it(tmp_path):
+    first = api.layers("yolov8", isolate=False, nms={"iou_threshold": 0.5}, out=tmp_path, **QUICK | {"limit": 1})
+    assert "on 1 image from" in first.headline
+    assert "isolate=False" in first.provenance.command
+    (tmp_path / "results.json").unlink()
+    exec(first.provenance.command)
+    assert api.load_results(tmp_path).provenance.hashes == first.provenance.hashes

@@ -4,6 +4,7 @@ from parity.core.case import Case
 from parity.core.errors import InputError
 from parity.core.words import plural
 from parity.families.base import Family
+from parity.io import images
 from parity.io.calibration_cache import is_cache
 from parity.io.samples import Samples
 
@@ -39,6 +40,7 @@ def weights_label(case: Case) -> str:
     return f"{case.family} with {case.weights or 'the bundled demo weights'}"
 
 
-def headline(case: Case, count: int) -> str:
+def headline(case: Case, samples: Samples) -> str:
     source = case.images or ("generated scenes" if case.weights is None else "the sample photos")
-    return f"{weights_label(case)}, on {plural(count, 'input')} from {source}"
+    noun = "image" if next(iter(samples.paths.values())).suffix.lower() in images.SUFFIXES else "input"
+    return f"{weights_label(case)}, on {plural(len(samples), noun)} from {source}"

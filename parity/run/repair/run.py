@@ -9,10 +9,10 @@ from typing import Any
 from parity.core.case import QUANTISED, Precision
 from parity.core.errors import InputError
 from parity.core.repair import Repair, Study
-from parity.core.results import Results
+from parity.core.results import Results, Target
 from parity.io.calibration_cache import is_cache
 from parity.io.out import OutFolder
-from parity.run.execute import Run
+from parity.run.execute import CALIBRATION, Run
 from parity.run.job import Job
 from parity.run.plan import TargetPlan, plan_targets
 from parity.run.target import Outcome
@@ -29,6 +29,9 @@ class RepairOutcome(Outcome):
 
 class RepairRun(Run):
     """`check` returns a `RepairOutcome`."""
+
+    _written: Precision | None
+    """The precision of the user's file, once the plans are made."""
 
     def __init__(self, job: Job, check: Callable[..., Outcome], guarded: bool = False, **settings: Any) -> None:
         case = job.case
@@ -51,6 +54,7 @@ class RepairRun(Run):
         # What the file is written in, unless that is float: then it is the model to quantise.
         options = {key: value for key, value in self.job.options.items() if key != "precision"}
         own = plan_targets(replace(self.job, options=options | {"precision": []}))[0]
+        self._written = own.precision if case.onnx else None
         written: Precision = own.precision if case.onnx and own.precision != "fp32" else "int8"
         precision = case.precision[0] if case.precision else written
         if precision not in (*QUANTISED, "fp16", "bf16"):
@@ -70,6 +74,13 @@ class RepairRun(Run):
         for prefix in (*MODELS, "keep_float."):
             out.clear(prefix)
         return None
+
+    def calibration_used(self, targets: list[Target]) -> set[str]:
+        """A repair chooses its own calibrator. The user's serves only the model before it, if Parity quantises that."""
+        case, (plan,) = self.job.case, self.plans
+        repairing_own = self._settings.get("ort_defaults") is False and not is_cache(case.calibration)
+        made = repairing_own and plan.precision in QUANTISED and self._written != plan.precision
+        return set(CALIBRATION) if made else {"calibration"}
 
     def finish(self, results: Results, outcomes: Iterable[Outcome]) -> Results:
         (outcome,) = outcomes
