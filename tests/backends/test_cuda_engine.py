@@ -115,3 +115,16 @@ def test_probed_tensors_stay_on_the_device():
 def test_other_precisions_are_unsupported():
     with pytest.raises(UnsupportedError, match="not fp16"):
         CudaBackend(Case(family="yolov8")).engine(SimpleNamespace(), "fp16")
+
+
+@pytest.mark.parametrize(("factor", "precision"), [(1, "int8"), (2, "fp32")])
+def test_weights_that_are_dequantised_with_another_scale_keep_that_fault(factor, precision):
+    nodes = [
+        helper.make_node("QuantizeLinear", ["x", "s", "z"], ["q"]),
+        helper.make_node("DequantizeLinear", ["q", "s", "z"], ["d"]),
+        helper.make_node("QuantizeLinear", ["floats", "s", "z"], ["codes"]),
+        helper.make_node("DequantizeLinear", ["codes", "back", "z"], ["w"]),
+        helper.make_node("Conv", ["d", "w"], ["y"], "conv"),
+    ]
+    floats, scale = RNG.standard_normal((4, 3, 3, 3), np.float32), np.float32(1 / 32)
+    check(graph_of(nodes, (1, 3, 6, 6), floats=floats, s=scale, back=scale * factor, z=np.int8(0)), {"conv": precision})

@@ -16,6 +16,7 @@ from parity.backends.cuda.rows import Rows
 from parity.core.case import Case, DecodeSettings, NmsSettings, PreprocessSettings
 from parity.core.errors import InputError, UnsupportedError
 from parity.core.tensors import Sample, first
+from parity.io.formats.buffers import dtype_named
 from parity.stages.classes import TopFive
 from parity.stages.decode import Decode
 from parity.stages.detection import DetectionPipeline
@@ -237,3 +238,23 @@ def test_a_head_without_a_kernel_is_unsupported():
 
     with pytest.raises(UnsupportedError, match="Other"):
         CudaBackend(Case(family="other")).stage(Decode(DecodeSettings(), Other(((1, 5),))))
+
+
+def test_masks_of_more_blocks_than_a_grid_is_high(machine):  # noqa: F811
+    if machine != "gpu":
+        pytest.skip("too slow to emulate")
+    stage = Masks(DecodedHead(((1, 7, 9),), 1), (1, 1, 4, 4), (4320, 7680))
+    rows = Rows.from_host([np.float32([[7000, 4300, 7680, 4320, 0.9, 0, 1]])])
+    assert masks(rows, np.ones((1, 1, 4, 4), np.float32), stage)[0].sum() == 680 * 20
+
+
+def test_rows_that_are_not_on_the_gpu_are_refused(monkeypatch):
+    rows = Rows.from_host([boxes(3)])
+    monkeypatch.setattr(runtime, "DEVICE", "cuda")
+    with pytest.raises(InputError, match="on the GPU"):
+        Rows(rows.values.cpu(), rows.counts)
+
+
+def test_a_bfloat16_array_reaches_the_gpu():
+    halves = np.float32([1.5, -3]).astype(dtype_named("bfloat16"))
+    assert runtime.to_device(halves).tolist() == [1.5, -3]

@@ -125,6 +125,10 @@ def _integer_weights(node: Node, shape: _Shape) -> tuple[Tensor, Tensor, Tensor]
     )
     if (scales != scales[:, :1]).any() or (zeros != zeros[:, :1]).any():
         return None
+    # The quantiser's scale is that of the QuantizeLinear, and a faulty graph may dequantise with another.
+    meant = (shape.by_filter(codes).cpu() - zeros.cpu()) * scales.cpu()
+    if not torch.allclose(meant.float(), shape.by_filter(shape.weights).cpu(), rtol=1e-5, atol=0):
+        return None
     return (
         runtime.to_device(shape.by_filter(codes) + shift, torch.int8),
         runtime.to_device(zeros[:, 0] + shift, torch.int32),

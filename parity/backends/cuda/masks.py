@@ -22,5 +22,5 @@ def masks(kept: Rows, prototypes: DeviceArray, stage: Masks) -> list[torch.Tenso
     painted = []
     for rows, basis in zip(kept.split(), bases, strict=True):
         painted.append(runtime.empty(len(rows), *stage.size, dtype=torch.uint8))
-        paint((len(rows), blocks, 1), (_THREADS, 1, 1), rows, basis, *basis.shape, painted[-1], *stage.size)
+        paint((blocks, len(rows), 1), (_THREADS, 1, 1), rows, basis, *basis.shape, painted[-1], *stage.size)
     return painted

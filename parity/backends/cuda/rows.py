@@ -30,6 +30,8 @@ class Rows:
                 "rows must be contiguous float32 [images,capacity,6 or more] with int32 counts, "
                 f"not {values.dtype} {list(values.shape)} with {counts.dtype} {list(counts.shape)}"
             )
+        if {values.device.type, counts.device.type} != {runtime.DEVICE}:  # A host address would end the GPU's context.
+            raise InputError(f"rows must be on the GPU, not on {values.device} with their counts on {counts.device}")
 
     @classmethod
     def empty(cls, images: int, capacity: int, columns: int) -> "Rows":

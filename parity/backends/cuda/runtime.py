@@ -16,6 +16,7 @@ from cuda.bindings import driver, nvrtc
 from parity.core import cache as store
 from parity.core.errors import InputError, ParityError, one_line
 from parity.core.tensors import DeviceArray
+from parity.graph.replay.numbers import as_tensor
 
 KERNELS = Path(__file__).with_name("kernels")
 DEVICE = "cuda"
@@ -147,9 +148,7 @@ def pinned(size: int) -> torch.Tensor:
 
 def to_device(tensor: DeviceArray, dtype: torch.dtype | None = None) -> torch.Tensor:
     """A contiguous tensor on the GPU: the same one, if it is that already."""
-    if isinstance(tensor, np.ndarray):
-        tensor = torch.from_numpy(np.require(tensor, requirements=["C", "W"]))
-    return tensor.to(DEVICE, dtype).contiguous()
+    return (tensor if isinstance(tensor, torch.Tensor) else as_tensor(tensor)).to(DEVICE, dtype).contiguous()
 
 
 def table(values: np.ndarray) -> torch.Tensor:

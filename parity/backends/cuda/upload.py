@@ -14,9 +14,10 @@ import numpy as np
 import torch
 
 from parity.backends.cuda import runtime
+from parity.core.devices import cores
 from parity.core.tensors import Array, DeviceArray
 
-THREADS = min(5, os.cpu_count() or 1)
+THREADS = min(5, cores())
 """More would wait for the interpreter's lock longer than they save."""
 _SHARE_BYTES = 2 << 20
 """The least that is worth waking a thread for."""

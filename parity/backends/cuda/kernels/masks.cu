@@ -15,12 +15,12 @@ __device__ inline Between between(int pixel, int pixels, int cells) {
 // A NaN edge counts as zero.
 __device__ inline bool within(int pixel, float low, float high) { return !(pixel < low) && pixel < high; }
 
-// Rows are x1, y1, x2, y2, score, class, then `depth` coefficients. One thread for each pixel; blockIdx.x is the row.
+// Rows are x1, y1, x2, y2, score, class, then `depth` coefficients. One thread for each pixel; blockIdx.y is the row.
 extern "C" __global__ void paint_masks(const float* rows, const float* prototypes, int depth, int grid_height,
                                        int grid_width, unsigned char* out, int height, int width) {
-  const int position = blockIdx.y * blockDim.x + threadIdx.x, y = position / width, x = position % width;
+  const int position = blockIdx.x * blockDim.x + threadIdx.x, y = position / width, x = position % width;
   if (y >= height) return;
-  const float* row = rows + (long long)blockIdx.x * (6 + depth);
+  const float* row = rows + (long long)blockIdx.y * (6 + depth);
   float logit = 0;
   if (within(x, row[0], row[2]) && within(y, row[1], row[3])) {
     const Between down = between(y, height, grid_height), across = between(x, width, grid_width);
@@ -32,5 +32,5 @@ extern "C" __global__ void paint_masks(const float* rows, const float* prototype
       logit = fmaf(row[6 + k], above * (1 - down.fraction) + below * down.fraction, logit);
     }
   }
-  out[(long long)blockIdx.x * height * width + position] = logit > 0;
+  out[(long long)blockIdx.y * height * width + position] = logit > 0;
 }
