@@ -12,7 +12,7 @@ from parity.backends.tensorrt.probes import FusedProbe, MarkedProbe
 from parity.backends.tensorrt.runner import LoadError, Runner, targets_other_gpus
 from parity.core.case import QUANTISED, Case, Precision
 from parity.core.errors import UnsupportedError
-from parity.core.tensors import Tensors, to_numpy
+from parity.core.tensors import DeviceArray, Tensors, to_numpy
 from parity.graph.model import Graph
 from parity.graph.replay import Replay
 
@@ -26,9 +26,9 @@ class _LoadedEngine(Engine):
     runner: Runner
 
     def run(self, feeds: Tensors) -> Tensors:
-        return {name: to_numpy(tensor) for name, tensor in self.runner(feeds).items()}
+        return {name: to_numpy(tensor) for name, tensor in self.run_on_device(feeds).items()}
 
-    def run_on_device(self, feeds: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+    def run_on_device(self, feeds: Mapping[str, DeviceArray]) -> dict[str, torch.Tensor]:
         """Valid until the next run."""
         return self.runner(feeds)
 
@@ -59,8 +59,9 @@ class BuiltEngine(_LoadedEngine):
             )
         self._recipe = recipe
 
-    def run(self, feeds: Tensors) -> Tensors:
-        outputs = super().run(feeds)
+    def run_on_device(self, feeds: Mapping[str, DeviceArray]) -> dict[str, torch.Tensor]:
+        """In the graph's order, which an engine need not keep: outputs of one shape are told apart by it."""
+        outputs = self.runner(feeds)
         return {spec.name: outputs[spec.name] for spec in self.graph.outputs}
 
     def probe(self, tensors: Sequence[str]) -> Probe:

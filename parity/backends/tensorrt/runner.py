@@ -11,6 +11,7 @@ from parity.backends.tensorrt.layers import FusedLayer, read_layers
 from parity.core import cache
 from parity.core.errors import InputError, ParityError, UnsupportedError
 from parity.core.tensors import DeviceArray, ShapeRange, TensorSpec
+from parity.graph.replay.numbers import as_tensor
 
 TYPES = {
     "FLOAT": torch.float32,
@@ -28,8 +29,8 @@ TYPES = {
 class LoadError(UnsupportedError):
     """TensorRT refused an engine. `reason` is what it logged."""
 
-    def __init__(self, reason: str) -> None:
-        super().__init__(f"{library.product()} cannot load the engine: {reason}")
+    def __init__(self, message: str, reason: str = "") -> None:
+        super().__init__(message)  # From a child process it is made again, out of this argument alone.
         self.reason = reason
 
 
@@ -51,7 +52,7 @@ class Runner:
             self.engine = self._runtime.deserialize_cuda_engine(plan)
             self.context = None if self.engine is None else self._create_context(plan, specialise)
         if self.context is None:
-            raise LoadError(log.reason())
+            raise LoadError(f"{library.product()} cannot load the engine: {log.reason()}", log.reason())
         self.for_another_gpu = any("different models of devices" in message for message in log.messages)
         names = [self.engine.get_tensor_name(index) for index in range(self.engine.num_io_tensors)]
         self._types = {name: self._torch_type(name) for name in names}
@@ -165,10 +166,7 @@ def targets_other_gpus(plan: bytes) -> bool:
 
 
 def _upload(array: DeviceArray, dtype: torch.dtype) -> torch.Tensor:
-    if not isinstance(array, torch.Tensor):
-        array = array.astype("float32") if array.dtype.name == "bfloat16" else array  # torch does not read ml_dtypes.
-        array = torch.from_numpy(array if array.flags.writeable and array.flags.c_contiguous else array.copy())
-    return array.to("cuda", dtype).contiguous()
+    return (array if isinstance(array, torch.Tensor) else as_tensor(array)).to("cuda", dtype).contiguous()
 
 
 def _allocator() -> Any:
