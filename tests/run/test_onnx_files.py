@@ -1,7 +1,5 @@
 """ONNX files as other tools write them."""
 
-import copy
-
 import numpy as np
 import onnx
 import pytest
@@ -10,19 +8,7 @@ from onnx import TensorProto, helper, numpy_helper
 from parity import api
 from parity.core.errors import InputError
 from parity.graph import storage
-from parity.run.job import Job
-from parity.run.reference.model import Reference
 from tests.edits import change_weights, convolutions, saved
-
-
-@pytest.fixture(scope="module")
-def reference():
-    return Reference(Job.of(limit=1))
-
-
-@pytest.fixture
-def model(reference):
-    return copy.deepcopy(reference.graph.model)
 
 
 @pytest.fixture

@@ -1,0 +1,18 @@
+"""The bundled detector, for tests that edit its graph."""
+
+import copy
+
+import pytest
+
+from parity.run.job import Job
+from parity.run.reference.model import Reference
+
+
+@pytest.fixture(scope="module")
+def reference():
+    return Reference(Job.of(limit=4))
+
+
+@pytest.fixture
+def model(reference):
+    return copy.deepcopy(reference.graph.model)
