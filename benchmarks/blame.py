@@ -95,7 +95,7 @@ def planted(reference: Reference, arguments: argparse.Namespace) -> None:
     reference.samples = reference.samples[: arguments.images]
 
     def loss(graph: Graph) -> float:
-        session, total = Session(graph.model), Agreement()
+        session, total = Session(graph), Agreement()
         for sample, trace in cases:
             outputs = session.run(reference.graph_feeds(trace["preprocess"]))
             finished = pipeline.finish(sample, {"preprocess": trace["preprocess"], "engine": outputs})

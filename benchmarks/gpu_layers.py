@@ -14,10 +14,9 @@ import tempfile
 import time
 from pathlib import Path
 
-import onnx
-
 from benchmarks.measure import PARITY, data, measure
 from parity.backends.tensorrt import BACKEND, library
+from parity.graph.storage import save_graph
 from parity.run.job import Job
 from parity.run.layers.table import compare_layers
 from parity.run.reference.model import Reference
@@ -66,7 +65,7 @@ def polygraphy(scratch: Path, count: int) -> None:
     reference = Reference(Job.of("yolov8", weights=WEIGHTS, images=PHOTOS, limit=count))
     graph = reference.graph
     tensors = [name for name in graph.producer if name in graph.activations]
-    onnx.save(graph.exposing(tensors), scratch / "all.onnx")
+    save_graph(graph.exposing(tensors), scratch / "all.onnx")
     save_json(
         [reference.graph_feeds(reference.feeds(sample)) for sample in reference.samples], str(scratch / "in.json")
     )

@@ -12,7 +12,7 @@ import numpy as np
 
 from benchmarks.measure import PARITY, data, measure
 from parity.graph.ort_defaults import quantise_with_defaults
-from parity.graph.storage import save_model
+from parity.graph.storage import save_graph
 from parity.run.job import Job
 from parity.run.reference.model import Reference
 
@@ -35,8 +35,8 @@ print(len(debug.compute_activation_error(debug.create_activation_matching(seen["
 
 def prepare(folder: Path, weights: Path, photos: Path) -> None:
     reference = Reference(Job.of(weights=weights, images=photos, limit=8))
-    save_model(reference.graph.model, folder / "float.onnx")
-    save_model(quantise_with_defaults(reference.graph, reference.calibration_feeds()).model, folder / "int8.onnx")
+    save_graph(reference.graph, folder / "float.onnx")
+    save_graph(quantise_with_defaults(reference.graph, reference.calibration_feeds()), folder / "int8.onnx")
     np.save(folder / "inputs.npy", [reference.feeds(sample)["preprocess"] for sample in reference.samples])
     (folder / "loader.py").write_text(LOADER)
 

@@ -21,7 +21,7 @@ from parity.core.tensors import first
 from parity.graph.model import Graph
 from parity.graph.ort_defaults import quantise_with_defaults
 from parity.graph.session import Session
-from parity.graph.storage import save_model
+from parity.graph.storage import save_graph
 from parity.run.job import Job
 from parity.run.reference.model import Reference
 
@@ -36,7 +36,7 @@ def score(graph, reference, folder):
     from pycocotools.cocoeval import COCOeval
 
     # Q/DQ as written: on a CPU without VNNI, fused INT8 kernels would add an error of their own.
-    session, rows = Session(graph.model, entries={"session.disable_quant_qdq": "1"}), []
+    session, rows = Session(graph, entries={"session.disable_quant_qdq": "1"}), []
     with contextlib.redirect_stdout(io.StringIO()):
         truth = COCO(folder / "annotations" / "instances_val2017.json")
         categories = sorted(truth.getCatIds())
@@ -64,8 +64,8 @@ def main():
     with tempfile.TemporaryDirectory() as scratch:
         folder, reference = Path(scratch), Reference(Job.of("yolov8", **case))
         out = arguments.out or folder / "out"
-        save_model(
-            quantise_with_defaults(reference.graph, reference.calibration_feeds()).model, folder / "default.onnx"
+        save_graph(
+            quantise_with_defaults(reference.graph, reference.calibration_feeds()), folder / "default.onnx"
         )
         started, used = time.perf_counter(), time.process_time()
         results = api.repair("yolov8", onnx=folder / "default.onnx", limit=arguments.limit, out=out, **case)

@@ -12,7 +12,7 @@ import numpy as np
 
 from benchmarks.layers import LOADER, polygraphy
 from benchmarks.measure import PARITY, data, measure
-from parity.graph.storage import save_model
+from parity.graph.storage import save_graph
 from parity.run.job import Job
 from parity.run.reference.model import Reference
 
@@ -61,8 +61,8 @@ def main() -> None:
         with tempfile.TemporaryDirectory() as scratch:
             folder = Path(scratch)
             reference = Reference(Job.of(family, weights=build(), images=photos, imgsz=size))
-            save_model(reference.graph.model, folder / "float.onnx")
-            save_model(reference.converted("fp16").model, folder / "fp16.onnx")
+            save_graph(reference.graph, folder / "float.onnx")
+            save_graph(reference.converted("fp16"), folder / "fp16.onnx")
             np.save(folder / "inputs.npy", [reference.example["preprocess"]])
             (folder / "loader.py").write_text(LOADER)
             del reference

@@ -1,7 +1,7 @@
 """The contract that every runtime meets."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import TYPE_CHECKING, ClassVar, Protocol, TypeAlias
@@ -18,6 +18,9 @@ if TYPE_CHECKING:
 
 Probe: TypeAlias = Callable[[Tensors], Mapping[str, DeviceArray]]
 """Feeds in; the outputs and those of the wanted tensors that the runtime can show out, valid until the next call."""
+
+Stream: TypeAlias = Callable[[Tensors], Iterator[Mapping[str, DeviceArray]]]
+"""A `Probe` that gives its tensors a few at a time, in running order."""
 
 
 class Source(Protocol):
@@ -75,6 +78,11 @@ class Engine(ABC):
     @abstractmethod
     def probe(self, tensors: Sequence[str]) -> Probe:
         """A way to read these tensors of `graph`. Those that the runtime cannot show are left out of the result."""
+
+    def stream(self, tensors: Sequence[str]) -> Stream:
+        """`probe`, for a runtime that need not hold all of the tensors at once."""
+        probe = self.probe(tensors)
+        return lambda feeds: iter([probe(feeds)])
 
     def batch_for(self, images: int) -> int:
         """How many of this many images one run takes, where the batch is dynamic."""

@@ -4,9 +4,8 @@ from collections.abc import Sequence
 from functools import cached_property
 
 import numpy as np
-import onnx
 
-from parity.backends.base import Engine, LayerInfo, Probe, ProgramBackend, Source
+from parity.backends.base import Engine, LayerInfo, Probe, ProgramBackend, Source, Stream
 from parity.backends.programs import program_graph
 from parity.core import cache
 from parity.core.case import QUANTISED, Precision
@@ -17,6 +16,7 @@ from parity.graph.convert import emulate_rounding
 from parity.graph.lower import to_qdq
 from parity.graph.model import WEIGHTED, Graph
 from parity.graph.quantisers import quantiser_behind
+from parity.graph.segments import Segments
 from parity.graph.session import Session
 from parity.stages.base import Execute, Stage
 
@@ -40,7 +40,7 @@ class OnnxRuntime(ProgramBackend):
 
     def compile(self, stage: Stage) -> Execute:
         graph = program_graph(stage)
-        session = Session(graph.model, cuda=self._cuda)
+        session = Session(graph, cuda=self._cuda)
         names = [spec.name for spec in graph.inputs]
         return lambda *arrays: list(session.run(dict(zip(names, arrays, strict=True))).values())
 
@@ -69,17 +69,18 @@ class OnnxRuntimeEngine(Engine):
     @cached_property
     def _session(self) -> Session:
         # The optimiser has no FP8 kernels to fuse into, and fails trying.
-        return self._open(self._deployed.model, literal=self.precision == "fp8")
-
-    def _open(self, model: onnx.ModelProto, literal: bool) -> Session:
-        return Session(model, literal=literal, cuda=self._cuda, tf32=self.precision == "tf32")
+        return Session(self._deployed, literal=self.precision == "fp8", cuda=self._cuda, tf32=self.precision == "tf32")
 
     def run(self, feeds: Tensors) -> Tensors:
         return self._session.run(feeds)
 
     def probe(self, tensors: Sequence[str]) -> Probe:
+        stream = self.stream(tensors)
+        return lambda feeds: {name: tensor for some in stream(feeds) for name, tensor in some.items()}
+
+    def stream(self, tensors: Sequence[str]) -> Stream:
         present = [name for name in tensors if name in self._probed.producer]
-        return self._open(self._probed.exposing(present), literal=True).run
+        return Segments(self._probed, present, cuda=self._cuda, tf32=self.precision == "tf32")
 
     def layer_info(self) -> dict[str, LayerInfo]:
         if self.precision not in QUANTISED:
@@ -96,7 +97,7 @@ class OnnxRuntimeEngine(Engine):
         if self.precision != "int8" or self._cuda:
             return None
         try:
-            exact = Session(self._deployed.model, entries={"session.x64quantprecision": "1"})
+            exact = Session(self._deployed, entries={"session.x64quantprecision": "1"})
         except ParityError:  # That option's own rewrite fails on some graphs.
             return None
         pairs = (zip(self.run(one).values(), exact.run(one).values(), strict=True) for one in feeds)

@@ -2,8 +2,6 @@
 
 import dataclasses
 
-import onnx
-
 from parity.core import cache
 from parity.core.case import ExportSettings
 from parity.graph.model import Graph
@@ -14,7 +12,7 @@ from parity.stages.base import Stage
 def program_graph(stage: Stage) -> Graph:
     """Its inputs are dynamic wherever `stage.program()` gives them a range."""
 
-    def build() -> onnx.ModelProto:
+    def build() -> Graph:
         import numpy as np
 
         from parity.graph.export import export

@@ -41,7 +41,7 @@ def digest(*parts: object) -> str:
             state.update(f"{part.dtype}{part.shape}".encode())
             state.update(np.ascontiguousarray(part).reshape(-1).view(np.uint8).data)
         else:
-            state.update(part if isinstance(part, bytes) else repr(part).encode())
+            state.update(part if isinstance(part, bytes | memoryview) else repr(part).encode())
         state.update(b"\0")
     return state.hexdigest()
 

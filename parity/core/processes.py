@@ -1,9 +1,13 @@
 """Starting child processes."""
 
 import multiprocessing
+import os
 from typing import Any
 
 _method = "spawn"
+
+_ALLOCATOR = "glibc.malloc.hugetlb=1:glibc.malloc.mmap_threshold=0x10000000:glibc.malloc.trim_threshold=0x20000000"
+"""By default glibc gives each freed tensor back to the kernel, and the next one faults in again 4 KB at a time."""
 
 
 def preload(*modules: str) -> None:
@@ -16,6 +20,7 @@ def preload(*modules: str) -> None:
         from multiprocessing import forkserver
 
         forkserver.set_forkserver_preload(list(modules))
+        os.environ.setdefault("GLIBC_TUNABLES", _ALLOCATOR)  # Read only as a process starts.
         forkserver.ensure_running()
         _method = "forkserver"
 

@@ -68,7 +68,7 @@ class Judge:
     def _emulator(self, graph: Graph) -> Callable[[Tensors], Tensors]:
         if self.device == "cpu":
             # Q/DQ as written, since fused INT8 kernels differ between CPUs; the float operators are still optimised.
-            return Session(emulate_rounding(graph).model, entries={"session.disable_quant_qdq": "1"}).run
+            return Session(emulate_rounding(graph), entries={"session.disable_quant_qdq": "1"}).run
         from parity.graph.replay import Replay
 
         return Replay(graph, self.device).run  # type: ignore[return-value]

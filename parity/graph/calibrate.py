@@ -8,7 +8,7 @@ from parity.core.case import Calibrator
 from parity.core.errors import InputError
 from parity.core.progress import track
 from parity.core.tensors import Array, Tensors
-from parity.graph.model import Graph, drop_unused
+from parity.graph.model import Graph
 from parity.graph.session import Session
 
 PERCENTILE = 99.99
@@ -89,14 +89,10 @@ def observe(
         raise InputError("calibration needs at least one image")
     histograms = {name: Histogram(counting) for name in tensors}
     inner = [name for name in histograms if name in graph.producer]
-    model = graph.exposing(inner)
-    for index in reversed(range(len(graph.outputs))):
-        if graph.outputs[index].name not in histograms:
-            del model.graph.output[index]
-    drop_unused(model.graph)
-    session = Session(model) if inner else None
+    part = graph.computing(inner)
+    session = Session(part) if inner else None
     for feed in track("Calibrating", feeds):
-        seen = feed | (session.run(feed) if session else {})
+        seen = feed | (session.run(part.named(feed)) if session else {})
         for name, histogram in histograms.items():
             histogram.add(seen[name])
         del seen  # Or two images' tensors would be held at once.

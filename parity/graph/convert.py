@@ -8,9 +8,11 @@ import numpy as np
 import onnx
 from onnx import NodeProto, TensorProto, helper, numpy_helper
 
+from parity.compare.kernel import as_float32
 from parity.core.errors import UnsupportedError, one_line
-from parity.graph.model import QUANTISERS, STANDARD_DOMAINS, Graph, drop_unused, reads, subgraphs
-from parity.graph.storage import through
+from parity.core.tensors import Tensors
+from parity.graph.model import QUANTISERS, STANDARD_DOMAINS, Graph, drop_unused, keep_only, reads, subgraphs
+from parity.graph.weights import is_stub, stored_as
 
 HALVES = {"fp16": TensorProto.FLOAT16, "bf16": TensorProto.BFLOAT16}
 
@@ -27,21 +29,21 @@ _EXACT = frozenset(
 
 def at_opset(graph: Graph, opset: int) -> Graph:
     """`graph` with no local functions, at `opset` or later; the same object if it is that already."""
-    if graph.opset >= opset and not graph.model.functions:
+    if graph.opset >= opset and not graph.outline.functions:
         return graph
     from onnx import inliner, version_converter
 
-    model = through(inliner.inline_local_functions, graph.model) if graph.model.functions else graph.model
+    model = inliner.inline_local_functions(graph.outline) if graph.outline.functions else graph.outline
     if graph.opset < opset:
         try:
-            model = through(lambda light: version_converter.convert_version(light, opset), model)
+            model = version_converter.convert_version(model, opset)
         except Exception as error:  # Its C++ errors share no base class.
             raise UnsupportedError(
                 f"this needs ONNX opset {opset}, and the graph's opset {graph.opset} cannot be raised "
                 f"({one_line(error)}); export it at {opset}"
             ) from error
         model.ir_version = max(model.ir_version, helper.find_min_ir_version_for([helper.make_opsetid("", opset)]))
-    return Graph(model)
+    return Graph(model, graph.weights)
 
 
 def redirect(node: NodeProto, names: Mapping[str, str]) -> None:
@@ -65,7 +67,7 @@ def to_float_type(graph: Graph, precision: Literal["fp16", "bf16"], keep: Collec
     The nodes in `keep`, arithmetic on shapes, If and Loop, and whatever ONNX defines for float32 alone stay in float32.
     """
     graph = at_opset(widen(graph), _BF16_OPSET if precision == "bf16" else 0)
-    half, model = HALVES[precision], graph.copy_model()
+    half, model, weights = HALVES[precision], graph.draft(), dict(graph.weights)
     outputs = {spec.name for spec in graph.outputs}
     narrow: dict[str, str] = {}  # For each tensor, where its value is found in either type.
     wide: dict[str, str] = {}
@@ -92,11 +94,12 @@ def to_float_type(graph: Graph, precision: Literal["fp16", "bf16"], keep: Collec
             dtype = helper.tensor_dtype_to_np_dtype(half)
             most = float(ml_dtypes.finfo(dtype).max)
             # Attention masks are filled with float32's lowest value, which must not become infinite.
-            value = np.where(np.abs(value) > 1e30, np.clip(value, -most, most), value)
+            if not -1e30 <= value.min(initial=0) <= value.max(initial=0) <= 1e30:
+                value = np.where(np.abs(value) > 1e30, np.clip(value, -most, most), value)
             if name in stored and name not in needed_wide:
                 narrow[name] = name
             with np.errstate(over="ignore"):
-                tensor = numpy_helper.from_array(value.astype(dtype), narrow[name])
+                tensor = stored_as(narrow[name], value.astype(dtype), weights)
             (stored[name] if narrow[name] == name else model.graph.initializer.add()).CopyFrom(tensor)
         return narrow[name]
 
@@ -121,7 +124,7 @@ def to_float_type(graph: Graph, precision: Literal["fp16", "bf16"], keep: Collec
     _drop_overridable(model.graph)
     model.ir_version = max(model.ir_version, 4)  # Before 4, every weight had to be an input.
     drop_unused(model.graph)
-    return Graph(model)
+    return Graph(model, weights)
 
 
 def _narrow_inputs(graph: Graph, node: NodeProto, half: int) -> list[int] | None:
@@ -149,11 +152,11 @@ def _narrow_inputs(graph: Graph, node: NodeProto, half: int) -> list[int] | None
 
 def widen(graph: Graph) -> Graph:
     """A graph with FP16 or BF16 tensors as plain float32; the same object if it has none."""
-    if not _has_halves(graph.model.graph):
+    if not _has_halves(graph.outline.graph):
         return graph
-    model = at_opset(graph, 0).copy_model()
+    model = at_opset(graph, 0).draft()
     _widen(model.graph)
-    return Graph(model)
+    return Graph(model, _wide_weights(graph))
 
 
 def emulate_rounding(graph: Graph) -> Graph:
@@ -162,9 +165,9 @@ def emulate_rounding(graph: Graph) -> Graph:
     ONNX Runtime's CPU provider computes half types in float32 and drops the casts between nodes, but it keeps a
     cast to half and back in a float32 graph. Each tensor name holds the rounded value; inputs and outputs are float32.
     """
-    if not _has_halves(graph.model.graph):
+    if not _has_halves(graph.outline.graph):
         return graph
-    model = through(onnx.shape_inference.infer_shapes, at_opset(graph, 0).model)
+    model = onnx.shape_inference.infer_shapes(at_opset(graph, 0).outline)
     rounded = [(body, _half_tensors(body)) for body in _bodies(model.graph)]
     _widen(model.graph)
     # Innermost first, since replacing a graph's nodes copies their bodies.
@@ -181,7 +184,7 @@ def emulate_rounding(graph: Graph) -> Graph:
                     node.output[index] = f"{name}_unrounded"
                     nodes += _round(node.output[index], name, halves[name])
         replace_nodes(body, nodes)
-    return Graph(model)
+    return Graph(model, _wide_weights(graph))
 
 
 def _round(source: str, result: str, half: int) -> list[NodeProto]:
@@ -224,10 +227,17 @@ def _has_halves(graph: onnx.GraphProto) -> bool:
     )
 
 
+def _wide_weights(graph: Graph) -> Tensors:
+    halves = {name for name in graph.weights if graph.initializers[name].data_type in _HALF_TYPES}
+    return graph.weights | {name: as_float32(graph.weights[name]).reshape(graph.weights[name].shape) for name in halves}
+
+
 def _widen(graph: onnx.GraphProto) -> None:
     for body in _bodies(graph):
         for tensor in _stored_tensors(body):
-            if tensor.data_type in _HALF_TYPES:
+            if tensor.data_type in _HALF_TYPES and is_stub(tensor):
+                tensor.data_type = TensorProto.FLOAT
+            elif tensor.data_type in _HALF_TYPES:
                 tensor.CopyFrom(numpy_helper.from_array(numpy_helper.to_array(tensor).astype(np.float32), tensor.name))
         for value in (*body.input, *body.value_info, *body.output):
             if value.type.tensor_type.elem_type in _HALF_TYPES:
@@ -244,7 +254,4 @@ def _set_type_attributes(node: NodeProto, old: set[int] | frozenset[int], new: i
 
 def _drop_overridable(graph: onnx.GraphProto) -> None:
     """Old exporters list weights among the inputs too, where they would keep their former type."""
-    stored = {tensor.name for tensor in graph.initializer}
-    for index in reversed(range(len(graph.input))):
-        if graph.input[index].name in stored:
-            del graph.input[index]
+    keep_only(graph.input, {value.name for value in graph.input} - {tensor.name for tensor in graph.initializer})

@@ -7,7 +7,7 @@ import numpy as np
 
 from parity.core.tensors import Array, Tensors
 from parity.graph.model import Graph
-from parity.graph.session import Session
+from parity.graph.segments import Segments
 
 _SAMPLES = 512
 
@@ -29,8 +29,9 @@ def fingerprint(tensor: Array) -> Fingerprint:
 def graph_fingerprints(graph: Graph, feeds: Tensors) -> dict[str, Fingerprint]:
     """Of every activation that a node makes, in running order."""
     names = [name for name in graph.producer if name in graph.activations]
-    tensors = Session(graph.exposing(names), literal=True).run(feeds)
-    return {name: fingerprint(tensors[name]) for name in names if isinstance(tensors[name], np.ndarray)}
+    tensors = (entry for some in Segments(graph, names)(feeds) for entry in some.items())
+    found = {name: fingerprint(tensor) for name, tensor in tensors if isinstance(tensor, np.ndarray)}
+    return {name: found[name] for name in names if name in found}
 
 
 def distances(one: Fingerprint, others: dict[str, Fingerprint]) -> dict[str, float]:

@@ -35,7 +35,7 @@ def _moves(graph: Graph, node: NodeProto) -> bool:
 class _Lowering:
     def __init__(self, graph: Graph) -> None:
         self.graph = graph
-        self.model = graph.copy_model()
+        self.model = graph.draft()
         self.nodes: list[NodeProto] = []
         self.taken = {*graph.producer, *graph.initializers, *graph.by_name, *(spec.name for spec in graph.inputs)}
         self.scales: dict[str, Sequence[str]] = {}
@@ -50,8 +50,9 @@ class _Lowering:
         self.model.graph.node.extend(self.nodes)
         if self.graph.opset < 13:
             self.allow_axes()
-        drop_unused(Graph(self.model).model.graph)
-        return Graph(self.model)
+        ordered = Graph(self.model, self.graph.weights)
+        drop_unused(ordered.outline.graph)
+        return Graph(ordered.outline, ordered.weights)
 
     def allow_axes(self) -> None:
         """Per-channel DequantizeLinear is standard only from opset 13; ONNX Runtime's own has had it all along."""

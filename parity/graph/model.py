@@ -1,7 +1,8 @@
 """An indexed, read-only view of an ONNX model."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Container, Iterable, Iterator, MutableSequence
+from contextlib import contextmanager
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -15,6 +16,7 @@ from parity.core import cache
 from parity.core.case import Precision
 from parity.core.errors import InputError, one_line
 from parity.core.tensors import Array, Tensors, TensorSpec
+from parity.graph.weights import Weights, joined, read_external, taken_apart
 
 FLOAT_TYPES = frozenset({TensorProto.FLOAT, TensorProto.FLOAT16, TensorProto.BFLOAT16, TensorProto.DOUBLE})
 FP8_TYPES = frozenset({TensorProto.FLOAT8E4M3FN, TensorProto.FLOAT8E5M2})
@@ -27,13 +29,14 @@ WEIGHTED = frozenset({"Conv", "ConvTranspose", "Gemm", "MatMul"})
 class Graph:
     """Takes ownership of `model`, gives its nodes unique names and puts them in running order.
 
-    A rewrite starts from `copy_model()` and wraps the result in a new `Graph`.
+    A rewrite changes a `draft()`, and wraps it in a new `Graph` with the same `weights`.
     """
 
-    def __init__(self, model: onnx.ModelProto) -> None:
-        self.model = model
+    def __init__(self, model: onnx.ModelProto, weights: Weights | None = None) -> None:
         _name_nodes(model.graph)
         _sort_nodes(model.graph)
+        model, self.weights = taken_apart(model, weights or {})
+        self.outline = model
         self.nodes: list[NodeProto] = list(model.graph.node)
         self.initializers = {tensor.name: tensor for tensor in model.graph.initializer}
         self.inputs = tuple(_spec(value) for value in model.graph.input if value.name not in self.initializers)
@@ -47,15 +50,8 @@ class Graph:
 
     @classmethod
     def load(cls, path: Path) -> "Graph":
-        if not path.exists():
-            raise InputError(f"{path}: no such file")
-        try:
-            model = onnx.load(path, format="protobuf")
-        except (OSError, DecodeError, ValueError, onnx.checker.ValidationError) as error:
-            raise InputError(f"{path}: not a readable ONNX model ({one_line(error)})") from error
-        if not model.graph.node or not model.graph.output:
-            raise InputError(f"{path}: not a readable ONNX model (it holds no graph)")
-        return cls(model)
+        with _opened(path) as model:
+            return cls(model, read_external(model, path.absolute().parent))
 
     def named(self, feeds: Tensors) -> Tensors:
         """`feeds` under the names of the inputs: by name if all are there, otherwise by position."""
@@ -64,32 +60,44 @@ class Graph:
             return {name: feeds[name] for name in names}
         return dict(zip(names, feeds.values(), strict=False))
 
+    def draft(self) -> onnx.ModelProto:
+        return joined(self.outline, {})
+
     def copy_model(self) -> onnx.ModelProto:
-        model = onnx.ModelProto()
-        model.CopyFrom(self.model)
-        return model
+        """With its weights inside."""
+        return joined(self.outline, self.weights)
+
+    @cached_property
+    def model(self) -> onnx.ModelProto:
+        """The whole model, for a runtime that takes nothing else. It holds a second copy of the weights."""
+        return self.copy_model()
+
+    def raw(self, name: str) -> bytes | memoryview:
+        """An initializer's bytes, as a file has them."""
+        if name in self.weights:
+            return self.weights[name].reshape(-1).view(np.uint8).data
+        return self.initializers[name].raw_data or self.initializers[name].SerializeToString()
 
     @cached_property
     def digest(self) -> str:
         """A hash of everything that decides what the graph computes."""
-        graph = self.model.graph
-        parts = (*self.model.opset_import, *self.model.functions, *graph.input, *graph.output, *graph.node)
-        weights = (
-            (t.name, t.data_type, list(t.dims), cache.digest(t.raw_data or t.SerializeToString()))
-            for t in graph.initializer
-        )
+        graph = self.outline.graph
+        parts = (*self.outline.opset_import, *self.outline.functions, *graph.input, *graph.output, *graph.node)
+        weights = ((t.name, t.data_type, list(t.dims), cache.digest(self.raw(t.name))) for t in graph.initializer)
         return cache.digest(*(part.SerializeToString() for part in parts), *weights)
 
     @cached_property
     def opset(self) -> int:
-        return next((entry.version for entry in self.model.opset_import if entry.domain in STANDARD_DOMAINS), 0)
+        return next((entry.version for entry in self.outline.opset_import if entry.domain in STANDARD_DOMAINS), 0)
 
     @cached_property
     def metadata(self) -> dict[str, str]:
-        return {entry.key: entry.value for entry in self.model.metadata_props}
+        return {entry.key: entry.value for entry in self.outline.metadata_props}
 
     def constant(self, name: str) -> Array | None:
         """The value of an initializer or a Constant node, looking through Identity."""
+        if name in self.weights:
+            return np.broadcast_to(self.weights[name], self.weights[name].shape)  # A view that cannot be written.
         if name in self.initializers:
             return numpy_helper.to_array(self.initializers[name])
         node = self.producer.get(name)
@@ -112,10 +120,10 @@ class Graph:
     @cached_property
     def values(self) -> dict[str, onnx.ValueInfoProto]:
         """The type and shape of each tensor, as far as inference can tell."""
-        light = onnx.ModelProto(ir_version=self.model.ir_version)
-        light.opset_import.extend(self.model.opset_import)
-        light.functions.extend(self.model.functions)
-        source, graph = self.model.graph, light.graph
+        light = onnx.ModelProto(ir_version=self.outline.ir_version)
+        light.opset_import.extend(self.outline.opset_import)
+        light.functions.extend(self.outline.functions)
+        source, graph = self.outline.graph, light.graph
         graph.node.extend(source.node)
         graph.input.extend(value for value in source.input if value.name not in self.initializers)
         graph.output.extend(source.output)
@@ -138,30 +146,61 @@ class Graph:
     @cached_property
     def precision(self) -> Precision:
         """The narrowest precision that the graph is written in."""
-        stored = {tensor.data_type for tensor in self.initializers.values()}
-        stored |= {a.t.data_type if a.name == "value" else a.i for a in self._type_attributes()}
-        stored |= {value.type.tensor_type.elem_type for value in self.model.graph.input}
-        if stored & FP8_TYPES:
-            return "fp8"
-        operators = {node.op_type for node in self.nodes}
-        if any(op in QUANTISERS or op.startswith("QLinear") or op.endswith("Integer") for op in operators):
-            return "int8"
-        return "bf16" if TensorProto.BFLOAT16 in stored else "fp16" if TensorProto.FLOAT16 in stored else "fp32"
+        return _precision(self.outline.graph)
 
-    def _type_attributes(self) -> Iterator[onnx.AttributeProto]:
-        wanted = {("Cast", "to"), ("Constant", "value"), ("QuantizeLinear", "output_dtype")}
-        return (a for node in self.nodes for a in node.attribute if (node.op_type, a.name) in wanted)
-
-    def exposing(self, names: Iterable[str]) -> onnx.ModelProto:
-        """A copy of the model with these tensors as further outputs, typed where inference can tell."""
-        model = self.copy_model()
+    def exposing(self, names: Iterable[str]) -> "Graph":
+        """With these tensors as further outputs, typed where inference can tell."""
+        model = self.draft()
         present = {spec.name for spec in self.outputs}
         for name in dict.fromkeys(names):
             if name not in present:
                 output = model.graph.output.add(name=name)
                 if element_type := self.element_type(name):
                     output.type.tensor_type.elem_type = element_type
-        return model
+        return Graph(model, self.weights)
+
+    def computing(self, names: Iterable[str]) -> "Graph":
+        """With only these tensors as outputs, and only the nodes and inputs that they need."""
+        wanted = dict.fromkeys(names)
+        model = self.exposing(wanted).outline
+        keep_only(model.graph.output, wanted)
+        drop_unused(model.graph)
+        keep_only(model.graph.input, {*wanted, *(name for node in model.graph.node for name in reads(node))})
+        return Graph(model, self.weights)
+
+
+@contextmanager
+def _opened(path: Path) -> Iterator[onnx.ModelProto]:
+    """The file without its external data."""
+    if not path.exists():
+        raise InputError(f"{path}: no such file")
+    try:
+        model = onnx.load(path, format="protobuf", load_external_data=False)
+        if not model.graph.node or not model.graph.output:
+            raise ValueError("it holds no graph")
+        yield model
+    except (OSError, DecodeError, ValueError, onnx.checker.ValidationError) as error:
+        raise InputError(f"{path}: not a readable ONNX model ({one_line(error)})") from error
+
+
+def file_precision(path: Path) -> Precision:
+    """`Graph.load(path).precision`, in a fraction of the time."""
+    with _opened(path) as model:
+        return _precision(model.graph)
+
+
+def _precision(graph: onnx.GraphProto) -> Precision:
+    wanted = {("Cast", "to"), ("Constant", "value"), ("QuantizeLinear", "output_dtype")}
+    typing = (a for node in graph.node for a in node.attribute if (node.op_type, a.name) in wanted)
+    stored = {tensor.data_type for tensor in graph.initializer}
+    stored |= {a.t.data_type if a.name == "value" else a.i for a in typing}
+    stored |= {value.type.tensor_type.elem_type for value in graph.input}
+    if stored & FP8_TYPES:
+        return "fp8"
+    operators = {node.op_type for node in graph.node}
+    if any(op in QUANTISERS or op.startswith("QLinear") or op.endswith("Integer") for op in operators):
+        return "int8"
+    return "bf16" if TensorProto.BFLOAT16 in stored else "fp16" if TensorProto.FLOAT16 in stored else "fp32"
 
 
 def attributes(node: NodeProto) -> dict[str, Any]:
@@ -198,11 +237,15 @@ def drop_unused(graph: onnx.GraphProto) -> None:
             del graph.node[index]
         else:
             needed.update(reads(graph.node[index]))
-    unused = {tensor.name for tensor in graph.initializer} - needed
-    for entries in (graph.initializer, graph.input):
-        for index in reversed(range(len(entries))):
-            if entries[index].name in unused:
-                del entries[index]
+    fed = {value.name for value in graph.input} - {tensor.name for tensor in graph.initializer}
+    keep_only(graph.initializer, needed)
+    keep_only(graph.input, needed | fed)
+
+
+def keep_only(entries: MutableSequence[Any], names: Container[str]) -> None:
+    for index in reversed(range(len(entries))):
+        if entries[index].name not in names:
+            del entries[index]
 
 
 def _spec(value: onnx.ValueInfoProto) -> TensorSpec:

@@ -10,7 +10,7 @@ from typing import Any
 from parity.core.progress import track
 from parity.core.tensors import Tensors
 from parity.graph.model import Graph
-from parity.graph.storage import is_large, save_model
+from parity.graph.storage import is_large, save_graph
 
 
 def quantise_with_defaults(graph: Graph, feeds: Sequence[Tensors], **options: Any) -> Graph:
@@ -23,12 +23,12 @@ def quantise_with_defaults(graph: Graph, feeds: Sequence[Tensors], **options: An
     try:
         with tempfile.TemporaryDirectory() as folder:
             source, result = Path(folder, "float.onnx"), Path(folder, "int8.onnx")
-            save_model(graph.model, source)
+            save_graph(graph, source)
             quantize_static(
                 source,
                 result,
                 SimpleNamespace(get_next=lambda: next(stream, None)),
-                use_external_data_format=is_large(graph.model),
+                use_external_data_format=is_large(graph),
                 **options,
             )
             return Graph.load(result)

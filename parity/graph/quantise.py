@@ -12,7 +12,7 @@ from parity.core.errors import UnsupportedError
 from parity.core.tensors import Array, Tensors
 from parity.graph.calibrate import STEPS, calibrate
 from parity.graph.convert import at_opset, replace_nodes, widen
-from parity.graph.model import WEIGHTED, Graph, attributes, drop_unused, reads
+from parity.graph.model import WEIGHTED, Graph, attributes, drop_unused
 from parity.graph.session import Session
 
 _FORMATS: dict[str, tuple[type, float, int]] = {"int8": (np.int8, STEPS, 13), "fp8": (ml_dtypes.float8_e4m3fn, 448, 19)}
@@ -70,17 +70,8 @@ def _evaluate(graph: Graph, name: str) -> Array | None:
     """A tensor's value if it follows from constants alone, as a transposed weight does."""
     if (value := graph.constant(name)) is not None:
         return value
-    needed, nodes = {name}, []
-    for node in reversed(graph.nodes):
-        if not needed.isdisjoint(node.output):
-            nodes.append(node)
-            needed.update(reads(node))
-    if not needed.isdisjoint(graph.activations):
-        return None
-    stored = [tensor for key, tensor in graph.initializers.items() if key in needed]
-    part = helper.make_graph(nodes[::-1], name, [], [helper.make_empty_tensor_value_info(name)], stored)
-    model = helper.make_model(part, opset_imports=graph.model.opset_import, ir_version=max(graph.model.ir_version, 4))
-    return Session(model, literal=True).run({})[name]
+    part = graph.computing([name])
+    return None if part.inputs else Session(part, literal=True).run({})[name]
 
 
 def prepare(graph: Graph, precision: Precision = "int8") -> Graph:
@@ -105,7 +96,7 @@ def insert(
 
     Weights stay float behind their own Q/DQ pair, which every TensorRT version reads and which shows what was lost.
     """
-    model = graph.copy_model()
+    model = graph.draft()
     chosen = {layer.name: layer for layer in layers}
     taken = {*graph.producer, *graph.initializers, *graph.by_name}
     made: dict[tuple[str, int | None], str] = {}
@@ -137,7 +128,7 @@ def insert(
     replace_nodes(model.graph, nodes)
     model.ir_version = max(model.ir_version, 7)
     drop_unused(model.graph)
-    return Graph(model)
+    return Graph(model, graph.weights)
 
 
 def quantise(

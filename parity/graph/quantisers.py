@@ -150,7 +150,7 @@ def without_activation_quantisers(graph: Graph, reference: Graph | None = None) 
     pairs = [q for q in quantisers(graph) if q.activation and q.source is not None and q.dequantise]
     if not pairs:
         return graph
-    model = graph.copy_model()
+    model = graph.draft()
     undone = {node.name: quantiser for quantiser in pairs for node in quantiser.dequantise}
     for node in model.graph.node:
         if (quantiser := undone.get(node.name)) is None:
@@ -165,4 +165,4 @@ def without_activation_quantisers(graph: Graph, reference: Graph | None = None) 
                     model.graph.initializer.append(numpy_helper.from_array(np.array(bound, dtype), inputs[-1]))
         node.CopyFrom(helper.make_node(op, inputs, list(node.output), node.name))
     drop_unused(model.graph)
-    return Graph(model)
+    return Graph(model, graph.weights)

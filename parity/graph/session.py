@@ -10,7 +10,8 @@ import onnx
 from parity.core.devices import cores
 from parity.core.errors import ParityError, one_line
 from parity.core.tensors import Tensors
-from parity.graph.storage import loadable
+from parity.graph.model import Graph, keep_only
+from parity.graph.weights import joined
 
 if TYPE_CHECKING:
     import onnxruntime
@@ -32,16 +33,18 @@ class Session:
     """Runs a model on the CPU provider, or on the CUDA provider with no silent fallback.
 
     `literal` turns every optimisation off, so that each node, Q/DQ included, is evaluated as written.
+    Without an `arena`, it holds no memory between runs.
     """
 
     def __init__(
         self,
-        model: onnx.ModelProto,
+        graph: Graph,
         *,
         literal: bool = False,
         cuda: bool = False,
         tf32: bool = False,
         entries: dict[str, str] | None = None,
+        arena: bool = True,
     ) -> None:
         import onnxruntime as ort
 
@@ -54,9 +57,19 @@ class Session:
         if literal:
             options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
         provider = ("CUDAExecutionProvider", {"use_tf32": str(int(tf32))}) if cuda else "CPUExecutionProvider"
+        options.enable_cpu_mem_arena = arena
+        # ONNX Runtime copies and repacks an initializer, but reads an input where it lies.
+        used = {name for name in graph.weights if graph.consumers.get(name)}
+        shared = {name: array for name, array in graph.weights.items() if name in used and array.dtype.isbuiltin == 1}
+        model = joined(graph.outline, {name: graph.weights[name] for name in graph.weights.keys() - shared})
+        self._fed: Tensors = shared if literal and not cuda else {}
+        _make_inputs(model.graph, self._fed)
+        self._lent = [ort.OrtValue.ortvalue_from_numpy(array) for name, array in shared.items() if not self._fed]
         try:
-            with loadable(model, maps_files=True) as source:
-                self._session: onnxruntime.InferenceSession = ort.InferenceSession(source, options, [provider])
+            if self._lent:
+                options.add_external_initializers(list(shared), self._lent)
+            source = model.SerializeToString()
+            self._session: onnxruntime.InferenceSession = ort.InferenceSession(source, options, [provider])
         except Exception as error:  # Its exception types share no base class.
             raise ParityError(f"ONNX Runtime cannot load the model: {one_line(error)}") from error
         self._session.disable_fallback()
@@ -66,7 +79,16 @@ class Session:
 
     def run(self, feeds: Tensors) -> Tensors:
         try:
-            outputs = self._session.run(None, feeds)
+            outputs = self._session.run(None, self._fed | feeds)
         except Exception as error:
             raise ParityError(f"ONNX Runtime cannot run the model: {one_line(error)}") from error
         return dict(zip(self.output_names, outputs, strict=True))
+
+
+def _make_inputs(graph: onnx.GraphProto, names: Tensors) -> None:
+    """Turn these initializers into inputs."""
+    listed = {value.name for value in graph.input}
+    for tensor in graph.initializer:
+        if tensor.name in names and tensor.name not in listed:
+            graph.input.append(onnx.helper.make_tensor_value_info(tensor.name, tensor.data_type, tensor.dims))
+    keep_only(graph.initializer, {tensor.name for tensor in graph.initializer} - names.keys())

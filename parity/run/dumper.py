@@ -42,14 +42,13 @@ def dump_layers(
     if not everything:
         samples = samples.only([name for name in samples.names if name in {image for _, image in worst}])
     for sample in track("dumping layers", samples):
-        exact, seen, _ = reader.read(reader.reference.feeds(sample))
-        for layer, image in worst:
-            if everything or image == sample.name:
-                name = reader.names[layer.tensor]
-                file = f"{places[layer.tensor]:04d}_" + re.sub(r"[^\w.-]+", "_", layer.name).strip("_")[-60:]
-                sides = {"reference": to_numpy(exact[name]), "actual": to_numpy(seen[name])}
-                path = dump_stage(out, f"{target}.layers", sample.name, file, sides)
-                layer.dump = path if image == sample.name else layer.dump
-                if image == sample.name and layer.tensor in detailed:
-                    quantiser = quantiser_on(reader.graph, layer.tensor)
-                    layer.detail = layer_detail(image, sides["reference"], sides["actual"], quantiser)
+        wanted = {reader.names[x.tensor]: (x, image) for x, image in worst if everything or image == sample.name}
+        for name, exact, seen in reader.pick(reader.reference.feeds(sample), wanted):
+            layer, image = wanted[name]
+            file = f"{places[layer.tensor]:04d}_" + re.sub(r"[^\w.-]+", "_", layer.name).strip("_")[-60:]
+            sides = {"reference": to_numpy(exact), "actual": to_numpy(seen)}
+            path = dump_stage(out, f"{target}.layers", sample.name, file, sides)
+            layer.dump = path if image == sample.name else layer.dump
+            if image == sample.name and layer.tensor in detailed:
+                quantiser = quantiser_on(reader.graph, layer.tensor)
+                layer.detail = layer_detail(image, sides["reference"], sides["actual"], quantiser)

@@ -82,7 +82,7 @@ def distortion(pipeline: Pipeline, right: Tensors, outputs: Tensors) -> float:
 def emulation(reference: Reference, precision: Precision) -> Callable[[Tensors], Tensors]:
     """The float graph, run as a healthy deployment at `precision` would."""
     if precision in QUANTISED:
-        return Session(reference.converted(precision, "minmax").model, literal=precision == "fp8").run
+        return Session(reference.converted(precision, "minmax"), literal=precision == "fp8").run
     from parity.graph.replay.healthy import HealthyReplay
 
     replay = HealthyReplay(reference.graph, best_device(), precision)

@@ -7,7 +7,7 @@ from parity.backends import BACKENDS
 from parity.backends.base import Backend
 from parity.core.case import QUANTISED, Case, Precision
 from parity.core.errors import InputError, unknown
-from parity.graph.model import Graph
+from parity.graph.model import file_precision
 from parity.io.calibration_cache import is_cache
 from parity.run.job import Job
 
@@ -71,12 +71,12 @@ def _own_file(case: Case) -> list[TargetPlan]:
     """The user's file is the engine stage alone. An ONNX file is judged at the precision that it is written in."""
     precisions: tuple[Precision, ...] = case.precision
     if is_cache(case.calibration):
-        quantised = case.onnx and Graph.load(Path(case.onnx).expanduser()).precision in QUANTISED
+        quantised = case.onnx and file_precision(Path(case.onnx).expanduser()) in QUANTISED
         if case.engine or quantised or set(precisions) - {"int8"}:
             raise InputError(f"{case.calibration}: a calibration cache goes with a float ONNX model, at int8 alone")
         precisions = ("int8",)
     elif case.onnx:
-        written = Graph.load(Path(case.onnx).expanduser()).precision
+        written = file_precision(Path(case.onnx).expanduser())
         if precisions and set(precisions) - {written, "tf32" if written == "fp32" else written}:
             raise InputError(
                 f"{case.onnx} is {written}; leave out --precision, or give the file as --weights to convert it"

@@ -1,6 +1,7 @@
 """Real engines, built with no GPU by TensorRT-RTX."""
 
 import json
+import pickle
 import re
 from dataclasses import replace
 from types import SimpleNamespace
@@ -11,7 +12,9 @@ import pytest
 from onnx import numpy_helper
 
 from parity.backends.tensorrt import BACKEND, build, layers, library
+from parity.backends.tensorrt.engine import BuiltEngine
 from parity.backends.tensorrt.files import EngineFile
+from parity.backends.tensorrt.runner import LoadError
 from parity.core.case import PRECISIONS, Case, PreprocessSettings, TensorRTSettings
 from parity.core.errors import InputError, UnsupportedError
 from parity.core.tensors import ShapeRange
@@ -134,7 +137,7 @@ def test_folding_the_weights_keeps_the_values_and_builds(precision):
     graph = at(precision)
     folded = build.fold_weights(graph)
     assert [node.input[0] for node in folded.nodes if node.op_type == "QuantizeLinear"] == ["x", "b"]
-    before, after = (Session(each.model, literal=True).run(FEEDS)["y"] for each in (graph, folded))
+    before, after = (Session(each, literal=True).run(FEEDS)["y"] for each in (graph, folded))
     np.testing.assert_array_equal(before, after)
     assert build.Recipe(folded, precision).build()
 
@@ -174,8 +177,10 @@ def test_the_cache_is_keyed_by_graph_settings_version_and_gpu(monkeypatch):
     keys += [replace(recipe, settings=TensorRTSettings(workspace_mb=64)).key, replace(recipe, exposed=("a",)).key]
     monkeypatch.setattr(build, "gpu", lambda: "another card")
     keys.append(recipe.key)
+    monkeypatch.setenv("NVIDIA_TF32_OVERRIDE", "0")
+    keys.append(recipe.key)
     monkeypatch.setattr(library, "product", lambda: "another version")
-    assert len({*keys, recipe.key}) == 7
+    assert len({*keys, recipe.key}) == 8
 
 
 def test_workspace_and_timing_cache_reach_the_builder(tmp_path):
@@ -231,3 +236,25 @@ def test_a_file_from_another_version_says_so(tmp_path, plan):
     (tmp_path / "a.engine").write_bytes(b"ftrt" + plan[4:24] + bytes([10, 3, 0, 26]) + plan[28:])
     with pytest.raises(InputError, match=rf"built by TensorRT 10\.3\.0\.26 and this is {library.product()}"):
         BACKEND(Case(family="yolov8", engine=str(tmp_path / "a.engine"))).engine(None, "fp32")
+
+
+def test_a_refusal_to_load_comes_whole_from_a_child_process():
+    error = pickle.loads(pickle.dumps(LoadError("TensorRT cannot load the engine: why", "why")))
+    assert (str(error), error.reason) == ("TensorRT cannot load the engine: why", "why")
+
+
+def test_outputs_on_the_device_come_in_the_graphs_order():
+    engine = object.__new__(BuiltEngine)
+    engine.graph = SimpleNamespace(outputs=[SimpleNamespace(name="first"), SimpleNamespace(name="second")])
+    engine.runner = lambda feeds: {"second": np.ones(1), "first": np.zeros(1)}
+    assert list(engine.run_on_device({})) == list(engine.run({})) == ["first", "second"]
+
+
+def test_the_legacy_calibrator_clips_at_parity_s_percentile(monkeypatch):
+    """No TensorRT with calibrators is needed: this holds what Polygraphy is asked for."""
+    library.load()
+    monkeypatch.setattr("polygraphy.backend.trt.Calibrator", lambda batches, **asked: asked)
+    older = SimpleNamespace(NetworkDefinitionCreationFlag=None, IInt8LegacyCalibrator="legacy")
+    monkeypatch.setattr(library, "load", lambda: older)
+    asked = build.Recipe(network(), "int8", calibration=[{}], calibrator="percentile")._flags()["calibrator"]
+    assert asked == {"BaseClass": "legacy", "quantile": pytest.approx(0.9999), "regression_cutoff": 1}

@@ -50,7 +50,7 @@ class Net(nn.Module):
 
 
 def exported(**options):
-    return Graph(export(Net(**options).eval(), FEEDS[0], ["y"], ExportSettings()))
+    return export(Net(**options).eval(), FEEDS[0], ["y"], ExportSettings())
 
 
 @pytest.fixture(scope="module")
@@ -80,7 +80,7 @@ def by_ort(tmp_path):
 
 
 def arguments(reference, target):
-    session, sample = Session(reference.model), Sample("x", Path("x.npz"), np.empty(0))
+    session, sample = Session(reference), Sample("x", Path("x.npz"), np.empty(0))
     traces = [{PIPELINE.before.name: feeds, "engine": session.run(feeds)} for feeds in FEEDS]
     return reference, target, PIPELINE, [(sample, trace) for trace in traces]
 
@@ -102,7 +102,7 @@ def test_all_sites_on_is_the_target_and_all_off_is_the_reference(graph, by_ort):
     target = by_ort(graph)
     bench = Bench(*arguments(graph, target))
     replayed = bench.replay.run(FEEDS[0], *bench.switches(bench.without()))["y"]
-    difference = np.abs(replayed.numpy() - Session(target.model, literal=True).run(FEEDS[0])["y"])
+    difference = np.abs(replayed.numpy() - Session(target, literal=True).run(FEEDS[0])["y"])
     assert (difference > 1e-6).mean() < 0.02
     assert bench.evaluate([{}])[0].loss < 1e-5 < bench.evaluate([bench.without()])[0].loss
 
@@ -180,7 +180,7 @@ def test_equalised_weights_are_not_blamed(graph, by_ort):
     module = Net().eval()
     module.c.weight.data *= 8
     module.d.weight.data /= 8
-    target = by_ort(Graph(export(module, FEEDS[0], ["y"], ExportSettings())))
+    target = by_ort(export(module, FEEDS[0], ["y"], ExportSettings()))
     assert causes(graph, target) == []
 
 
@@ -198,7 +198,7 @@ def test_q_and_dq_that_disagree(graph, healthy):
 def test_a_wrong_axis(graph, by_ort):
     module = Net().eval()
     module.b.weight.data *= torch.logspace(-0.5, 0.5, 12).reshape(-1, 1, 1, 1)
-    graph = Graph(export(module, FEEDS[0], ["y"], ExportSettings()))
+    graph = export(module, FEEDS[0], ["y"], ExportSettings())
     target = by_ort(graph)
     assert not wrong_axes(target)
     model = target.copy_model()
@@ -221,7 +221,7 @@ def test_a_thin_loss_has_no_culprit():
     layers = [nn.Conv2d(n, 32, 1, bias=False) for n in (3, *[32] * 79)]
     for layer in layers:
         nn.init.orthogonal_(layer.weight)
-    graph = Graph(export(nn.Sequential(*layers), FEEDS[0], ["y"], ExportSettings()))
+    graph = export(nn.Sequential(*layers), FEEDS[0], ["y"], ExportSettings())
     (finding,) = blame(*arguments(graph, quantise(graph, FEEDS, "fp8"))).findings
     assert finding.layer is None and "spread thin" in finding.message
     assert min(finding.evidence["loss_weights_only"], finding.evidence["loss_rounding_only"]) > 0.05

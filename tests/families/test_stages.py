@@ -28,7 +28,7 @@ def problem(stage, trace, actual, sample=None):
 
 def in_onnx_runtime(stage, trace):
     graph = program_graph(stage)
-    session, names = Session(graph.model), [spec.name for spec in graph.inputs]
+    session, names = Session(graph), [spec.name for spec in graph.inputs]
     return first(
         stage.run(lambda *arrays: list(session.run(dict(zip(names, arrays, strict=True))).values()), None, trace)
     )

@@ -53,7 +53,7 @@ def test_emulation_overflows_and_rounds_at_every_optimisation_level(level):
 
 def test_kept_nodes_do_not_overflow():
     half = to_float_type(graph_of(THERE_AND_BACK), "fp16", keep=["up", "down"])
-    assert first(Session(emulate_rounding(half).model).run({"x": np.float32([300])})) == 300
+    assert first(Session(emulate_rounding(half)).run({"x": np.float32([300])})) == 300
 
 
 @pytest.mark.parametrize("precision", ["fp16", "bf16"])
@@ -67,7 +67,7 @@ def test_conversion_is_valid_keeps_names_and_stays_close(name, precision):
     assert {spec.dtype for spec in (*half.inputs, *half.outputs)} == {"float32"}
     assert graph.by_name.keys() <= half.by_name.keys() and graph.activations <= emulated.activations
     feeds = {"x": np.float32([0.1, 0.3, 0.7, 0.9]).reshape(1, 1, 2, 2)}
-    right, got = (first(Session(g.model).run(feeds)) for g in (graph, emulated))
+    right, got = (first(Session(g).run(feeds)) for g in (graph, emulated))
     assert not np.array_equal(right, got)
     np.testing.assert_allclose(got, right, rtol=2e-3 if precision == "fp16" else 2e-2)
 
@@ -76,7 +76,7 @@ def test_emulation_reaches_into_a_branch():
     graph = graph_of("""g (float16[1] x, bool c) => (float16[1] y) {
         y = If(c) <then_branch = t () => (float16[1] p) { s = Mul(x, x) p = Div(s, x) },
                    else_branch = e () => (float16[1] q) { q = Neg(x) }> }""")
-    assert np.isinf(first(Session(emulate_rounding(graph).model).run({"x": np.float32([300]), "c": np.array(True)})))
+    assert np.isinf(first(Session(emulate_rounding(graph)).run({"x": np.float32([300]), "c": np.array(True)})))
 
 
 def test_a_float_graph_is_left_alone():
@@ -88,6 +88,6 @@ def test_a_float_graph_is_left_alone():
 def test_a_real_fp16_export_overflows_only_in_emulation(data):
     graph = Graph.load(data / "deployed" / "yolov5n_fp16.onnx")
     image = np.random.default_rng(0).random((1, 3, 640, 640), np.float32)
-    emulated = Session(emulate_rounding(graph).model)
+    emulated = Session(emulate_rounding(graph))
     assert np.isfinite(first(emulated.run({"images": image}))).all()
     assert not np.isfinite(first(emulated.run({"images": image * 30000}))).all()

@@ -37,7 +37,7 @@ class Net(nn.Module):
 def source(tmp_path_factory):
     torch.manual_seed(0)
     path = tmp_path_factory.mktemp("lower") / "float.onnx"
-    onnx.save(export(Net().eval(), FEEDS, ["rows", "logits"], ExportSettings()), path)
+    onnx.save(export(Net().eval(), FEEDS, ["rows", "logits"], ExportSettings()).model, path)
     return path
 
 
@@ -76,9 +76,9 @@ def test_lowering_keeps_arithmetic_and_names(source, form):
     assert {node.op_type for node in lowered.nodes if node.domain} <= {"QuickGelu"}
     weighted = {node.name for node in lowered.nodes if node.op_type in ("Conv", "Gemm", "MatMul")}
     assert len(weighted) == 5 and weighted <= graph.by_name.keys()
-    replay, wanted = Replay(lowered), Session(graph.model, literal=True).run(FEEDS)
+    replay, wanted = Replay(lowered), Session(graph, literal=True).run(FEEDS)
     assert distance(replay.run(FEEDS), wanted) < 0.01 and len(replay.fallbacks) == form.endswith("fused")
-    assert distance(Session(lowered.model, literal=True).run(FEEDS), wanted) < 0.01
+    assert distance(Session(lowered, literal=True).run(FEEDS), wanted) < 0.01
 
 
 @pytest.mark.parametrize("form", ["qdq", "operators", "dynamic"])
@@ -86,7 +86,7 @@ def test_stripping_gives_the_float_model_back_with_its_relus(source, form):
     reference = Graph.load(source)
     stripped = without_activation_quantisers(quantised(source, form))
     assert not [quantiser for quantiser in quantisers(stripped) if quantiser.activation]
-    assert distance(Session(stripped.model).run(FEEDS), Session(reference.model).run(FEEDS)) < 0.03
+    assert distance(Session(stripped).run(FEEDS), Session(reference).run(FEEDS)) < 0.03
 
 
 def test_nothing_to_do_gives_the_same_graph(source):

@@ -57,7 +57,7 @@ def test_each_kind_of_layer_gets_scales_along_its_output_channels(precision):
     assert list(low.by_name["depthwise"].input) == ["a", "wd"] and low.by_name["conv"].input[2] == "bias"
     peak = max(np.abs(feed["x"]).max() for feed in FEEDS)
     assert quantiser_behind(low, low.by_name["conv"].input[0]).range[1] == pytest.approx(peak)
-    right, got = (first(Session(g.model, literal=True).run(FEEDS[1])) for g in (graph, low))
+    right, got = (first(Session(g, literal=True).run(FEEDS[1])) for g in (graph, low))
     assert 0 < np.linalg.norm(got - right) / np.linalg.norm(right) < (0.05 if precision == "int8" else 0.2)
 
 

@@ -34,7 +34,7 @@ def image(size):
 def error(graph, feeds, replay=None):
     """The worst output's relative distance from ONNX Runtime's."""
     replay = replay or Replay(graph)
-    pairs = zip(replay.run(feeds).values(), Session(graph.model, literal=True).run(feeds).values(), strict=True)
+    pairs = zip(replay.run(feeds).values(), Session(graph, literal=True).run(feeds).values(), strict=True)
     errors = [np.linalg.norm(got.numpy() - wanted) / np.linalg.norm(wanted) for got, wanted in pairs]
     assert not replay.fallbacks
     return max(errors)
@@ -79,13 +79,13 @@ def build(name):
 )
 def test_exported_architectures(name, exporter):
     module, feeds = build(name)
-    graph = Graph(export(module.eval(), feeds, ["y"], ExportSettings(opset=18, exporter=exporter)))
+    graph = export(module.eval(), feeds, ["y"], ExportSettings(opset=18, exporter=exporter))
     assert error(graph, feeds) < 1e-5
 
 
 def test_dynamic_shapes():
     ranges = {"x": ShapeRange((1, 3, 32, 32), (1, 3, 64, 64), (2, 3, 128, 128))}
-    graph = Graph(export(networks.load("yolov8"), {"x": image(64)}, ["y"], ExportSettings(), ranges))
+    graph = export(networks.load("yolov8"), {"x": image(64)}, ["y"], ExportSettings(), ranges)
     replay = Replay(graph)
     assert max(error(graph, {"x": image(size)}, replay) for size in (32, 96)) < 1e-5
 
@@ -168,7 +168,7 @@ def test_control_flow_sequences_and_contrib_operators_fall_back():
     replay = Replay(graph)
     for sign in (1, -1):
         feeds = {"x": sign * np.float32([1, 2, 3, 4])}
-        np.testing.assert_allclose(replay.run(feeds)["y"], Session(graph.model).run(feeds)["y"], rtol=1e-5)
+        np.testing.assert_allclose(replay.run(feeds)["y"], Session(graph).run(feeds)["y"], rtol=1e-5)
     assert replay.fallbacks == ["gelu", "if", "loop", "split", "join"]
 
 

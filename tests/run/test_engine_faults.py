@@ -61,7 +61,8 @@ def test_changed_weights_are_named_under_int8_noise(reference, check):
     model = reference.converted("int8").model
     node = convolutions(model)[9]
     graph = Graph(copy.deepcopy(model))
-    stored = graph.initializers[graph.producer[graph.producer[node.input[1]].input[0]].input[0]]
+    name = graph.producer[graph.producer[node.input[1]].input[0]].input[0]
+    stored = next(tensor for tensor in graph.model.graph.initializer if tensor.name == name)
     stored.CopyFrom(onnx.numpy_helper.from_array(onnx.numpy_helper.to_array(stored) * np.float32(0.98), stored.name))
     assert first(check(graph.model)) == (node.name, "weights")
 
@@ -131,5 +132,5 @@ def test_a_transposed_output_and_a_fixed_batch_are_no_fault(reference, check):
 
     feeds = {"input": reference.example["preprocess"].repeat(2, 0)}
     module = torch.nn.Sequential(reference.module, Rows()).eval()
-    results = check(export(module, feeds, ["rows"], ExportSettings()))
+    results = check(export(module, feeds, ["rows"], ExportSettings()).model)
     assert (results.verdict, results.reason) == ("pass", "")

@@ -24,8 +24,12 @@ from parity.graph.quantisers import quantiser_behind
 from parity.graph.session import Session
 from parity.io.samples import Samples
 from parity.run.job import Job
+from parity.run.plan import TargetPlan
 from parity.run.reference.model import Reference
+from parity.run.repair.check import _verify
 from parity.run.repair.images import split
+from parity.run.repair.workshop import Workshop
+from tests.edits import insert_after
 
 SMALL = {"limit": 8, "calibration_count": 4, "imgsz": 192}
 
@@ -110,7 +114,7 @@ def test_the_float_model_is_recovered_from_a_quantised_file(reference, form):
     restored = next(float_versions(quantise_with_defaults(reference.graph, feeds, **options), reference.graph))
     assert restored.precision == "fp32"
     assert float_convolutions(restored) == float_convolutions(reference.graph)
-    right, got = (first(Session(graph.model).run(feeds[0])) for graph in (reference.graph, restored))
+    right, got = (first(Session(graph).run(feeds[0])) for graph in (reference.graph, restored))
     np.testing.assert_allclose(got, right, atol=1e-2)
 
 
@@ -173,3 +177,15 @@ def test_an_estimate_needs_more_room_than_a_measurement():
         runtime="", images=64, loss=0.1, estimated_drop=0.008, accuracy=0.492, reference_accuracy=0.5
     )
     assert (estimated.leaves_room(0.01), estimated.leaves_room(0.02), measured.leaves_room(0.01)) == (False, True, True)
+
+
+def test_nan_counts_as_losing_everything_even_where_it_costs_no_detection(reference, tmp_path):
+    model = reference.graph.copy_model()
+    poison = np.zeros(reference.output_specs[0].shape, np.float32)
+    poison[0, 4, 0] = np.nan
+    last = next(node for node in model.graph.node if model.graph.output[0].name in node.output)
+    workshop, plan = Workshop(reference, "fp16"), TargetPlan("onnxruntime-fp32", "onnxruntime")
+    assert _verify(workshop, Graph(model), plan)[1].drop < 0.001
+    target, check = _verify(workshop, Graph(insert_after(model, last, [("poison", "Add", poison)])), plan)
+    assert check.loss < 0.001 and check.drop == 1
+    assert "NaN" in target.notes[-1]

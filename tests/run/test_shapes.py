@@ -52,7 +52,7 @@ def run(tmp_path):
         if fault or not dynamic:
             ranges = {"images": ShapeRange((1, 3, 32, 32), (1, 3, 64, 64), (4, 3, 128, 160))} if dynamic else None
             feeds = {"images": np.zeros((1, 3, 64, 64), np.float32)}
-            model = export(Detector(fault).eval(), feeds, ["output0"], ExportSettings(), ranges)
+            model = export(Detector(fault).eval(), feeds, ["output0"], ExportSettings(), ranges).model
             options["onnx"] = tmp_path / "deployed.onnx"
             onnx.save(model, options["onnx"])
         options = {"backend": "onnxruntime", "shapes": SHAPES, "weights": Detector().eval(), "limit": 2} | options

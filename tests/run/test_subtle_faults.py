@@ -22,16 +22,6 @@ from parity.run.reference.model import Reference
 from tests.edits import change_weights, convolutions, insert_after, saved
 
 
-@pytest.fixture(scope="module")
-def reference():
-    return Reference(Job.of(limit=4))
-
-
-@pytest.fixture
-def model(reference):
-    return copy.deepcopy(reference.graph.model)
-
-
 @pytest.fixture
 def options(reference, tmp_path):
     weights = saved(reference.graph.model, tmp_path, "reference.onnx")
@@ -214,7 +204,7 @@ def test_a_right_first_slot_is_not_enough(reference, options, tmp_path, batch, m
             return torch.cat([x[:1], x[:1] * 2])
 
     feeds = {"input": reference.example["preprocess"].repeat(batch, 0)}
-    model = export(torch.nn.Sequential(reference.module, Spoilt()).eval(), feeds, ["rows"], ExportSettings())
+    model = export(torch.nn.Sequential(reference.module, Spoilt()).eval(), feeds, ["rows"], ExportSettings()).model
     results = api.run(onnx=saved(model, tmp_path), **options)
     assert (results.verdict, message in results.reason) == ("error", True)
 

@@ -1,12 +1,10 @@
 """From an ONNX graph to a serialised engine. TensorRT-RTX can do this with no GPU."""
 
+import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
-
-import onnx
-from onnx import numpy_helper
 
 from parity.backends.tensorrt import library
 from parity.core import cache
@@ -14,8 +12,11 @@ from parity.core.case import Calibrator, Precision, TensorRTSettings
 from parity.core.devices import gpu_missing
 from parity.core.errors import InputError, UnsupportedError
 from parity.core.tensors import ShapeRange, Tensors
+from parity.graph.calibrate import PERCENTILE
 from parity.graph.model import Graph, drop_unused
+from parity.graph.session import Session
 from parity.graph.storage import loadable
+from parity.graph.weights import stored_as
 
 _CALIBRATORS = {
     "minmax": "IInt8MinMaxCalibrator",
@@ -74,7 +75,8 @@ class Recipe:
             *(self.settings.timing_cache, self.calibrator, self.exposed, self.debug),
             *(array for feeds in self.calibration for array in feeds.values()),
             *map(Path, self.settings.plugins),
-            *(library.product(), gpu(), cache.code(__name__)),
+            *(library.product(), gpu(), cache.version("polygraphy"), cache.code(__name__)),
+            os.environ.get("NVIDIA_TF32_OVERRIDE"),  # It overrules the builder's flag.
         )
 
     def plan(self) -> bytes:
@@ -87,9 +89,9 @@ class Recipe:
         from polygraphy.backend import trt as loaders
         from polygraphy.exception import PolygraphyException
 
-        model = self.graph.exposing(self.exposed) if self.exposed else self.graph.model
+        graph = self.graph.exposing(self.exposed)
         timing_cache = self.settings.timing_cache
-        with loadable(model) as source, library.listening() as log, library.quiet(), library.same_cuda_context():
+        with loadable(graph) as source, library.listening() as log, library.quiet(), library.same_cuda_context():
             parse = loaders.NetworkFromOnnxBytes if isinstance(source, bytes) else loaders.NetworkFromOnnxPath
             network = parse(
                 source, strongly_typed=not self.weakly_typed, mark_unfused_tensors_as_debug_tensors=self.debug
@@ -143,14 +145,14 @@ class Recipe:
             batches = [
                 {name: torch.tensor(a, device="cuda") for name, a in feeds.items()} for feeds in self.calibration
             ]
-            flags["calibrator"] = Calibrator(batches, BaseClass=getattr(library.load(), _CALIBRATORS[self.calibrator]))
+            # Only the legacy calibrator reads the last two. Polygraphy's defaults would clip at the median.
+            base = getattr(library.load(), _CALIBRATORS[self.calibrator])
+            flags["calibrator"] = Calibrator(batches, BaseClass=base, quantile=PERCENTILE / 100, regression_cutoff=1.0)
         return flags
 
 
 def fold_weights(graph: Graph) -> Graph:
     """`graph` with each quantised constant stored as the floats that it stands for. Activations keep their Q/DQ."""
-    from parity.graph.session import Session
-
     folded = [
         node.output[0]
         for node in graph.nodes
@@ -158,14 +160,10 @@ def fold_weights(graph: Graph) -> Graph:
     ]
     if not folded:
         return graph
-    constants = graph.exposing(folded)
-    del constants.graph.output[: len(graph.outputs)]
-    drop_unused(constants.graph)
-    del constants.graph.input[:]
-    values = Session(constants, literal=True).run({})
-    model: onnx.ModelProto = graph.copy_model()
+    values = Session(graph.computing(folded), literal=True).run({})
+    model, weights = graph.draft(), dict(graph.weights)
     del model.graph.node[:]
     model.graph.node.extend(node for node in graph.nodes if node.output[0] not in values)
-    model.graph.initializer.extend(numpy_helper.from_array(array, name) for name, array in values.items())
+    model.graph.initializer.extend(stored_as(name, array, weights) for name, array in values.items())
     drop_unused(model.graph)
-    return Graph(model)
+    return Graph(model, weights)

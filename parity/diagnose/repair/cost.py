@@ -12,11 +12,11 @@ from parity.graph.session import Session
 def multiply_adds(graph: Graph, feeds: Tensors) -> dict[str, int]:
     """For each Conv, ConvTranspose, Gemm and MatMul on activations. Shapes are read from a run, as some are dynamic."""
     nodes = [node for node in graph.nodes if node.op_type in WEIGHTED and node.output[0] in graph.activations]
-    model = graph.copy_model()
+    model = graph.draft()
     for name in dict.fromkeys(name for node in nodes for name in (*node.input[:2], node.output[0])):
         model.graph.node.append(helper.make_node("Shape", [name], [f"{name}/shape"]))
         model.graph.output.add(name=f"{name}/shape")
-    shapes = Session(model, literal=True).run(feeds)
+    shapes = Session(Graph(model, graph.weights), literal=True).run(feeds)
     counts = {}
     for node in nodes:
         left, right, result = (shapes[f"{name}/shape"].tolist() for name in (*node.input[:2], node.output[0]))

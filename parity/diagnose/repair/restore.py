@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from onnx import helper, numpy_helper
+from onnx import helper
 
 from parity.core.tensors import Array, to_numpy
 from parity.diagnose.blame.weights import weight_sites
@@ -11,6 +11,7 @@ from parity.graph.lower import to_qdq
 from parity.graph.model import Graph, attributes, drop_unused
 from parity.graph.quantisers import without_activation_quantisers
 from parity.graph.replay import Replay
+from parity.graph.weights import stored_as
 
 
 def float_versions(deployed: Graph, reference: Graph) -> Iterator[Graph]:
@@ -37,7 +38,7 @@ def float_versions(deployed: Graph, reference: Graph) -> Iterator[Graph]:
 
 def _with_constants(graph: Graph, values: dict[tuple[str, int], Array]) -> Graph:
     """`values` are by node and input position. What is left of Q/DQ and of casts is dropped."""
-    model = graph.copy_model()
+    model, weights = graph.draft(), dict(graph.weights)
     outputs = {spec.name for spec in graph.outputs}
     same: dict[str, str] = {}
     for node in model.graph.node:
@@ -50,10 +51,10 @@ def _with_constants(graph: Graph, values: dict[tuple[str, int], Array]) -> Graph
             if (value := values.get((node.name, position))) is not None:
                 node.input[position] = f"{node.name}/input_{position}"
                 stored = next((t for t in model.graph.initializer if t.name == node.input[position]), None)
-                (stored or model.graph.initializer.add()).CopyFrom(numpy_helper.from_array(value, node.input[position]))
+                (stored or model.graph.initializer.add()).CopyFrom(stored_as(node.input[position], value, weights))
         # ONNX Runtime's operator form adds this to the float graph's names, which the keep-in-float lists must use.
         node.name = node.name.removesuffix("_quant")
     del model.graph.value_info[:]
     model.ir_version = max(model.ir_version, 4)
     drop_unused(model.graph)
-    return Graph(model)
+    return Graph(model, weights)

@@ -1,7 +1,8 @@
 """Running a compiled graph, whole or from the middle."""
 
 import threading
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from collections import deque
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Set
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, TypeAlias
@@ -95,7 +96,7 @@ class Replay:
 
     def outputs(self, values: Mapping[str, Any]) -> dict[str, Tensor]:
         found = {}
-        for name, declared in zip(self._outputs, self.graph.model.graph.output, strict=True):
+        for name, declared in zip(self._outputs, self.graph.outline.graph.output, strict=True):
             value = values[name] if name in values else self.constants[name]
             dtype = DTYPES.get(declared.type.tensor_type.elem_type)
             found[name] = value.to(self.device, dtype) if isinstance(value, Tensor) else value
@@ -122,17 +123,32 @@ class Replay:
     ) -> dict[str, Any]:
         """Run `plan` on the tensors that it needs; returns those still alive."""
         values = {name: given[name] for name in plan.needs}
-        patches = patches or {}
         with strict_fp32():
-            for step, dead in plan.steps:
-                results = step.call(values, patches.get(step.name))
-                for name, dtype, value in zip(step.outputs, step.rounding, results, strict=False):
-                    if isinstance(value, Tensor):
-                        if dtype is not None:
-                            value = round_to(value, dtype)
-                        if visit is not None and step.active and name and (other := visit(name, value)) is not None:
-                            value = other
-                    values[name] = value
-                for name in dead:
-                    values.pop(name, None)
+            deque(self._advance(plan, values, visit, patches or {}), maxlen=0)
         return values
+
+    def stream(self, feeds: Mapping[str, DeviceArray], names: Set[str]) -> Iterator[dict[str, Any]]:
+        """These tensors, each as soon as it is made. The run goes only as far as it is read."""
+        values = self.inputs(feeds)
+        yield {name: value for name, value in (self.constants | values).items() if name in names}
+        steps = (step for step in self._advance(self._whole, values, None, {}) if not names.isdisjoint(step.outputs))
+        while True:
+            with strict_fp32():  # Never across a `yield`: the reader may not come back.
+                if (step := next(steps, None)) is None:
+                    return
+            yield {name: values[name] for name in step.outputs if name in names and name in values}
+
+    def _advance(self, plan: Plan, values: dict[str, Any], visit: Visit | None, patches: Patches) -> Iterator[Step]:
+        """Yields each step while its outputs are in `values`."""
+        for step, dead in plan.steps:
+            results = step.call(values, patches.get(step.name))
+            for name, dtype, value in zip(step.outputs, step.rounding, results, strict=False):
+                if isinstance(value, Tensor):
+                    if dtype is not None:
+                        value = round_to(value, dtype)
+                    if visit is not None and step.active and name and (other := visit(name, value)) is not None:
+                        value = other
+                values[name] = value
+            yield step
+            for name in dead:
+                values.pop(name, None)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from onnx import NodeProto, numpy_helper
+from onnx import NodeProto
 from torch import Tensor
 
 from parity.core.case import Precision
@@ -53,7 +53,7 @@ class Step:
 class Compiler:
     def __init__(self, graph: Graph, device: torch.device, rounding: Precision, swaps: Mapping[str, Builder]) -> None:
         self.graph, self.device, self.rounding, self.swaps = graph, device, rounding, swaps
-        self.constants = {name: as_tensor(numpy_helper.to_array(t)) for name, t in graph.initializers.items()}
+        self.constants = {name: as_tensor(graph.weights.get(name, graph.constant(name))) for name in graph.initializers}
         self._placed: dict[tuple[str, bool], Any] = {}
         types = {tensor.data_type for tensor in graph.initializers.values()}
         self._typed = graph.precision in ROUNDINGS or not types.isdisjoint(HALVES)

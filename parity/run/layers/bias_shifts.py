@@ -9,11 +9,10 @@ from collections.abc import Sequence
 import numpy as np
 from onnx import numpy_helper
 
-from parity.core.tensors import Array, to_numpy
+from parity.core.tensors import Array, DeviceArray, to_numpy
 from parity.graph.model import WEIGHTED, Graph, drop_unused
 from parity.graph.pairing import Pair
 from parity.graph.units import stored
-from parity.run.layers.reader import LayerTensors
 
 _WIDESPREAD = 0.25
 """A pass of bias correction moves at least this share of the layers."""
@@ -34,13 +33,12 @@ class BiasShifts:
         self._sums: dict[str, Array] = {}
         """For each channel: its squared error with and without the shift, and how many values that covers."""
 
-    def add(self, exact: LayerTensors, seen: LayerTensors) -> None:
+    def add(self, name: str, exact: DeviceArray, seen: DeviceArray) -> None:
         for pair in self._pairs:
-            assert pair.reference and pair.difference
-            if pair.reference not in seen:
+            if pair.reference != name or pair.difference is None:
                 continue
             shift = np.array(pair.difference.shift, np.float32)[:, None]
-            right, got = (to_numpy(side[pair.reference]).swapaxes(0, 1) for side in (exact, seen))
+            right, got = (to_numpy(side).swapaxes(0, 1) for side in (exact, seen))
             right, got = (side.reshape(len(shift), -1) for side in (right, got))
             # A quantiser's ends, which may stand for a ReLU, do not pass a shift on. NaN stays in.
             free = (got != got.min()) & (got != got.max())
@@ -56,7 +54,7 @@ class BiasShifts:
         shifts = {pair.node: pair.difference.shift for pair in self.corrections() if pair.difference}
         if not shifts:
             return graph
-        model = graph.copy_model()
+        model = graph.draft()
         for node in (node for node in model.graph.node if node.name in shifts and len(node.input) > 2):
             folded = any(user.op_type == "BatchNormalization" for user in graph.consumers[node.output[0]])
             if not folded and (bias := stored(graph, node.input[2])):
@@ -64,7 +62,7 @@ class BiasShifts:
                 values = bias.values - np.reshape(shifts[node.name], bias.values.shape)
                 model.graph.initializer.append(numpy_helper.from_array(values.astype(np.float32), node.input[2]))
         drop_unused(model.graph)
-        return Graph(model)
+        return Graph(model, graph.weights)
 
     def is_wrong(self, pair: Pair) -> bool:
         shifted, plain, count = self._sums[pair.tensor]

@@ -1,24 +1,24 @@
 """Reading the same layers from a target and from the reference's float graph."""
 
-from collections.abc import Callable, Iterator, Mapping
-from functools import cached_property
+from collections.abc import Callable, Collection, Iterator, Mapping
+from functools import cached_property, partial
 from typing import TYPE_CHECKING
 
 import numpy as np
 
-from parity.backends.base import Engine
+from parity.backends.base import Engine, Stream
 from parity.core import cache
 from parity.core.case import QUANTISED, Precision
 from parity.core.progress import announce
-from parity.core.stats import Meter
-from parity.core.tensors import DeviceArray, Tensors, to_numpy
+from parity.core.stats import Meter, Stats
+from parity.core.tensors import DeviceArray, Tensors
 from parity.core.threads import ahead
 from parity.graph.convert import widen
 from parity.graph.fingerprints import Fingerprint, graph_fingerprints
 from parity.graph.model import Graph
 from parity.graph.pairing import Pair, pair_graphs
 from parity.graph.quantisers import without_activation_quantisers
-from parity.graph.session import Session
+from parity.graph.segments import Segments
 from parity.run.binding import bind_inputs, laid_out
 from parity.run.reference.model import Reference
 
@@ -31,6 +31,9 @@ _AHEAD = 2
 
 LayerTensors = dict[str, DeviceArray]
 """Tensors of either side, under the names of the reference's graph."""
+
+See = Callable[[str, DeviceArray, DeviceArray], None]
+"""Gets a name in the reference's graph, the reference's tensor and the target's."""
 
 
 def pair_with_reference(reference: Reference, graph: Graph) -> list[Pair]:
@@ -45,8 +48,26 @@ def pair_with_reference(reference: Reference, graph: Graph) -> list[Pair]:
     return cache.value("pairs", key, list[Pair], lambda: pair_graphs(reference.graph, graph, fingerprints))
 
 
+class Pulled:
+    """The tensors of a run of `graph` that goes only as far as it must. Each can be taken once, and is then let go."""
+
+    def __init__(self, run: Iterator[Mapping[str, DeviceArray]], graph: Graph) -> None:
+        self._run, self._outputs = run, [spec.name for spec in graph.outputs]
+        self._held: dict[str, DeviceArray] = {}
+
+    def take(self, name: str) -> DeviceArray | None:
+        while name not in self._held:
+            if (some := next(self._run, None)) is None:
+                return None
+            self._held.update(some)
+        return self._held[name] if name in self._outputs else self._held.pop(name)
+
+    def outputs(self) -> dict[str, DeviceArray]:
+        return {name: self.take(name) for name in self._outputs}
+
+
 class LayerReader:
-    """Holds one image's tensors at a time. On a GPU they stay there."""
+    """Runs both sides in step, so that only a few tensors are held at a time. On a GPU they stay there."""
 
     def __init__(self, reference: Reference, engine: Engine, isolating: bool = True) -> None:
         assert engine.graph is not None
@@ -54,8 +75,9 @@ class LayerReader:
         self.reference, self.engine, self.graph = reference, engine, engine.graph
         self.pairs = pair_with_reference(reference, self.graph)
         self.names = {pair.tensor: pair.reference for pair in self.pairs if pair.reference}
+        self._tensors = {name: tensor for tensor, name in self.names.items()}
         self._last: tuple[Tensors | None, LayerTensors] = None, {}
-        self._probe = engine.probe(list(self.names))
+        self._probe = engine.stream(list(self.names))
 
     def meter(self) -> Meter:
         if self.engine.device == "cpu":
@@ -81,32 +103,59 @@ class LayerReader:
             self._last = feeds, named if on_cpu else {name: self._tensor(array) for name, array in named.items()}
         return self._last[1]
 
-    def read(self, feeds: Tensors) -> tuple[LayerTensors, LayerTensors, Mapping[str, DeviceArray]]:
-        """The reference's tensors, those of the target's that correspond, and the outputs of the probed target."""
-        exact = self._exact(self._placed(feeds))
-        probed = self._probe(bind_inputs(self.reference, self.engine.inputs, feeds))
-        outputs = {spec.name: probed[spec.name] for spec in self.graph.outputs}
-        return exact, self._comparable(exact, probed), outputs
+    def read(self, feeds: Tensors, see: See, isolated: Meter | None = None) -> tuple[LayerTensors, LayerTensors]:
+        """Call `see` on each pair of tensors. Returns the reference's outputs, and those of the probed target.
 
-    def _comparable(self, exact: LayerTensors, probed: Mapping[str, DeviceArray]) -> LayerTensors:
-        seen = {}
-        for tensor, name in self.names.items():
-            if tensor in probed and name in exact and _is_float(exact[name]) and _is_float(probed[tensor]):
-                shape, value = tuple(exact[name].shape), probed[tensor]
-                if tuple(value.shape) != shape:
-                    value = laid_out(value, shape) if tuple(value.shape[1:]) == shape[1:] else None
-                if value is not None and 0 not in shape:
-                    seen[name] = value if self.engine.device == "cpu" else self._tensor(value)
-        return seen
+        `isolated` gets each of the target's tensors, against the reference's operator on the target's earlier ones.
+        """
+        exact, probed = self._sides(feeds)
+        waiting = {name: None for name in self.reference.graph.producer if name in self._tensors}
+
+        def take(name: str) -> DeviceArray | None:
+            if name not in waiting:
+                return None
+            del waiting[name]
+            right = exact.take(name)
+            if (value := self._like(right, probed.take(self._tensors[name]))) is not None:
+                see(name, right, value)
+            return value
+
+        if isolated is not None:
+            self._isolate(feeds, take, isolated)
+        for name in list(waiting):
+            take(name)
+        return exact.outputs(), probed.outputs()
+
+    def pick(self, feeds: Tensors, names: Collection[str]) -> Iterator[tuple[str, DeviceArray, DeviceArray]]:
+        """Both sides of these tensors. The networks run only as far as the last."""
+        (exact, probed), waiting = self._sides(feeds), set(names)
+        for name in self.reference.graph.producer:
+            if waiting and name in self._tensors:
+                right, value = exact.take(name), probed.take(self._tensors[name])
+                if name in waiting and (value := self._like(right, value)) is not None:
+                    yield name, right, value
+                waiting.discard(name)
+
+    def _sides(self, feeds: Tensors) -> tuple[Pulled, Pulled]:
+        probed = self._probe(bind_inputs(self.reference, self.engine.inputs, feeds))
+        return Pulled(self._exact(self._placed(feeds)), self.reference.graph), Pulled(probed, self.graph)
+
+    def _like(self, right: DeviceArray | None, value: DeviceArray | None) -> DeviceArray | None:
+        """`value` laid out as `right` is, if they can be compared."""
+        if right is None or value is None or not _is_float(right) or not _is_float(value):
+            return None
+        if tuple(value.shape) != (shape := tuple(right.shape)):
+            value = laid_out(value, shape) if tuple(value.shape[1:]) == shape[1:] else None
+        if value is None or 0 in shape:
+            return None
+        return value if self.engine.device == "cpu" else self._tensor(value)
 
     @cached_property
-    def _exact(self) -> Callable[[Tensors], LayerTensors]:
-        names = {*self.names.values(), *(spec.name for spec in self.reference.graph.outputs)}  # Paired or not.
-        if self.engine.device != "cpu":
-            return lambda feeds: _collect(self._replay, feeds, names)
-        if self._isolating:  # PyTorch is needed anyway, and a session would keep its memory beside replay's.
-            return lambda feeds: {name: to_numpy(x) for name, x in _collect(self._replay, feeds, names).items()}
-        return Session(self.reference.graph.exposing(sorted(names)), literal=True).run
+    def _exact(self) -> Stream:
+        names = {*self._tensors, *(spec.name for spec in self.reference.graph.outputs)}  # Paired or not.
+        if self.engine.device == "cpu" and not self._isolating:
+            return Segments(self.reference.graph, names)
+        return partial(self._replay.stream, names=names)
 
     @cached_property
     def _replay(self) -> "Replay":
@@ -114,38 +163,36 @@ class LayerReader:
 
         return Replay(self.reference.graph, self.engine.device)
 
-    def isolate(self, feeds: Tensors, seen: LayerTensors, meter: Meter) -> None:
-        """Measure each tensor of `seen` against the reference's operator applied to `seen`'s own earlier tensors."""
-
+    def _isolate(self, feeds: Tensors, take: Callable[[str], DeviceArray | None], meter: Meter) -> None:
         def visit(name: str, right: "torch.Tensor") -> "torch.Tensor | None":
-            if name not in seen:
+            if (value := self._like(right, take(name))) is None:
                 return None
-            meter.add(name, right, seen[name])
-            return self._tensor(seen[name]).to(right.dtype)
+            meter.add(name, right, value)
+            return self._tensor(value).to(right.dtype)
 
         self._replay.run(self._placed(feeds), visit)
 
-    def emulate(self, feeds: Tensors, like: LayerTensors, precision: Precision) -> LayerTensors:
-        """What a faultless runtime would show for the tensors of `like`."""
-        from parity.graph.replay import Replay
-
+    def emulated(self, feeds: Tensors, names: Collection[str], precision: Precision) -> dict[str, Stats]:
+        """The isolated error that a faultless runtime would show, if it showed these tensors."""
         if precision in QUANTISED:
-            replay = Replay(self.graph, self.engine.device)
-            inputs = bind_inputs(self.reference, self.graph.inputs, feeds)
-            return self._comparable(like, _collect(replay, inputs, set(self.names)))
-        replay = Replay(self.reference.graph, self.engine.device, precision)
-        return _collect(replay, self.reference.graph_feeds(feeds), set(like))
+            return self._isolated_in(self.graph, "fp32", feeds, {name: self._tensors[name] for name in names})
+        return self._isolated_in(self.reference.graph, precision, feeds, {name: name for name in names})
 
-    def unrounded(self, feeds: Tensors, like: LayerTensors) -> LayerTensors:
-        """What a quantised target computes for the tensors of `like` if its activations are left in float."""
+    def unrounded(self, feeds: Tensors, names: Collection[str]) -> dict[str, Stats]:
+        """The isolated error of a quantised target, if its activations are left in float."""
+        graph = widen(without_activation_quantisers(self.graph, self.reference.graph))
+        made = {pair.reference: pair.made for pair in self.pairs}
+        return self._isolated_in(graph, "fp32", feeds, {name: made[name] for name in names})
+
+    def _isolated_in(self, graph: Graph, rounding: Precision, feeds: Tensors, own: dict[str, str]) -> dict[str, Stats]:
+        """`own` gives `graph`'s name for each of the reference's tensors that it is to show."""
         from parity.graph.replay import Replay
 
-        graph = widen(without_activation_quantisers(self.graph, self.reference.graph))
-        names = {pair.made: pair.tensor for pair in self.pairs if pair.reference}
-        found = _collect(
-            Replay(graph, self.engine.device), bind_inputs(self.reference, graph.inputs, feeds), set(names)
-        )
-        return self._comparable(like, {names[name]: tensor for name, tensor in found.items()})
+        same = graph is self.reference.graph
+        inputs = self._placed(feeds) if same else bind_inputs(self.reference, graph.inputs, feeds)
+        shown = Pulled(Replay(graph, self.engine.device, rounding).stream(inputs, set(own.values())), graph)
+        self._isolate(feeds, lambda name: shown.take(own[name]) if name in own else None, meter := self.meter())
+        return meter.totals()
 
     def _tensor(self, value: DeviceArray) -> "torch.Tensor":
         if not isinstance(value, np.ndarray):  # On the engine's device already; asking torch costs more than a layer.
@@ -153,12 +200,6 @@ class LayerReader:
         import torch
 
         return torch.as_tensor(value, device=self.engine.device)
-
-
-def _collect(replay: "Replay", feeds: Tensors, names: set[str]) -> LayerTensors:
-    found: LayerTensors = {}
-    outputs = replay.run(feeds, lambda name, tensor: found.__setitem__(name, tensor) if name in names else None)
-    return {name: tensor for name, tensor in outputs.items() if name in names} | found
 
 
 def _is_float(tensor: DeviceArray) -> bool:

@@ -9,14 +9,14 @@ from parity.core.case import QUANTISED, Precision
 from parity.core.progress import track
 from parity.core.results import Coverage, Layer
 from parity.core.stats import Stats
-from parity.core.tensors import Tensors, to_numpy
+from parity.core.tensors import DeviceArray, Tensors, to_numpy
 from parity.graph.attention import masked_scores
 from parity.graph.model import WEIGHTED
 from parity.graph.pairing import Pair, span_of
 from parity.run import limits
 from parity.run.binding import bind_inputs, bind_outputs
 from parity.run.layers.bias_shifts import BiasShifts
-from parity.run.layers.reader import LayerReader, LayerTensors
+from parity.run.layers.reader import LayerReader
 from parity.run.reference.model import Reference
 
 _MASK = 1e30
@@ -45,30 +45,27 @@ class LayerTable:
 
 
 def compare_layers(reference: Reference, engine: Engine, isolate: bool = True) -> LayerTable:
-    """One image's tensors are in memory at a time."""
     reader = LayerReader(reference, engine, isolate)
     accumulated, isolated, outputs = reader.meter(), reader.meter(), reader.meter()
     judge = _Judge(reader, engine.precision)
     moved = False
+
+    def see(name: str, exact: DeviceArray, seen: DeviceArray) -> None:
+        accumulated.add(name, exact, seen)
+        if engine.precision in QUANTISED:
+            judge.shifts.add(name, exact, seen)
+
     images = zip(track("comparing layers", reference.samples.names), reader.each_feeds(), strict=True)
     for index, (image, feeds) in enumerate(images):
-        exact, seen, probed = reader.read(feeds)
-        for name, tensor in seen.items():
-            accumulated.add(name, exact[name], tensor)
+        wanted, probed = reader.read(feeds, see, isolated if isolate else None)
         accumulated.finish_image(image)
-        if engine.precision in QUANTISED:
-            judge.shifts.add(exact, seen)
-        wanted = {spec.name: exact[spec.name] for spec in reference.graph.outputs}
         got = bind_outputs(reference, probed)
         reference.pipeline.measure(outputs, wanted, got, image)
-        del exact
         if isolate:
-            reader.isolate(feeds, seen, isolated)
             isolated.finish_image(image)
             if index == 0:
                 moved = _probing_moved(reference, engine, feeds, wanted, got)
-                judge.learn(feeds, seen, isolated.totals())
-        del seen, probed
+                judge.learn(feeds, isolated.totals())
     layers = _rows(reader, accumulated.totals(), isolated.totals(), judge)
     compared = {layer.tensor for layer in layers}
     modules = reference.module_pairs
@@ -120,7 +117,7 @@ class _Judge:
         self._miswritten: set[str] = set()
         self.shifts = BiasShifts(reader.pairs)
 
-    def learn(self, feeds: Tensors, seen: LayerTensors, first: dict[str, Stats]) -> None:
+    def learn(self, feeds: Tensors, first: dict[str, Stats]) -> None:
         self._first = first
         # A layer that is written differently has a reason of its own to be off, and is no sign of TF32.
         rewritten = {pair.reference for pair in self._reader.pairs if pair.difference and pair.difference.text}
@@ -128,23 +125,17 @@ class _Judge:
         if self.precision == "fp32" and self._reader.engine.device != "cpu" and beyond > min(1, len(first) // 4):
             self.precision = "tf32"  # One layer among many is a fault; GPU runtimes use TF32 throughout or not at all.
         if self.precision != "fp32":
-            meter = self._reader.meter()
-            self._reader.isolate(feeds, self._reader.emulate(feeds, seen, self.precision), meter)
-            meter.finish_image("")
-            self._expected = meter.totals()
+            self._expected = self._reader.emulated(feeds, first, self.precision)
         if self.precision in QUANTISED:
-            self._find_miswritten(feeds, seen)
+            self._find_miswritten(feeds)
 
-    def _find_miswritten(self, feeds: Tensors, seen: LayerTensors) -> None:
+    def _find_miswritten(self, feeds: Tensors) -> None:
         """The emulation ran the target's own graph, so it excuses what that graph has wrong."""
         reader, pairs = self._reader, {pair.tensor: pair for pair in self._reader.pairs}
-        compared = {pair.tensor for pair in reader.pairs if pair.reference in seen}
+        compared = {pair.tensor for pair in reader.pairs if pair.reference in self._first}
         if not (doubtful := [pairs[tensor] for tensor in compared if not pairs[tensor].proven]):
             return
-        meter = reader.meter()
-        reader.isolate(feeds, reader.unrounded(feeds, seen), meter)
-        meter.finish_image("")
-        errors = meter.totals()
+        errors = reader.unrounded(feeds, self._first)
         for pair in doubtful:
             span = span_of(pairs, pair, compared)
             near = [*span, *(pairs[source] for source in pair.sources if pair.op == "Add" and pair.difference)]

@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import TYPE_CHECKING, TypeVar, overload
 
 import numpy as np
-import onnx
 from msgspec.structs import astuple
 
 from parity.backends.tensorrt.files import EngineFile
@@ -71,7 +70,7 @@ class Reference:
         if own_model and self.module is not None:
             other._forward = Forward(copy.deepcopy(self.module))
         elif own_model:
-            other.float_session = Session(self.graph.model)
+            other.float_session = Session(self.graph)
         return other
 
     @property
@@ -185,7 +184,7 @@ class Reference:
 
     @cached_property
     def float_session(self) -> Session:
-        return Session(self.graph.model)
+        return Session(self.graph)
 
     @cached_property
     def graph(self) -> Graph:
@@ -194,7 +193,7 @@ class Reference:
         feeds = self.export_feeds
         ranges = dict(zip(feeds, self.input_ranges(), strict=True))
 
-        def build() -> onnx.ModelProto:
+        def build() -> Graph:
             from parity.graph.export import export
 
             assert self.module is not None
@@ -204,7 +203,7 @@ class Reference:
 
         tools = cache.code("parity.graph.export"), [cache.version(name) for name in ("onnx", "onnxscript", "onnxslim")]
         key = cache.digest(self.weights.key, ranges, self.case.export, tools)
-        return cached_graph("exported", key, build) if self.weights.key else Graph(build())
+        return cached_graph("exported", key, build) if self.weights.key else build()
 
     @cached_property
     def module_pairs(self) -> ModulePairs:
@@ -237,7 +236,7 @@ class Reference:
         method, feeds = calibrator or self.case.calibrator, self.calibration_feeds()
         code = cache.code(*(f"parity.graph.{name}" for name in ("convert", "quantise", "calibrate")))
         key = cache.digest(self.graph.digest, precision, method, self.input_stage, code, *feeds.samples.paths.values())
-        return cached_graph("calibrated", key, lambda: quantise(self.graph, feeds, precision, method).model)
+        return cached_graph("calibrated", key, lambda: quantise(self.graph, feeds, precision, method))
 
     def calibration_feeds(self) -> "Feeds":
         return Feeds(calibration_samples(self.case, self.family), self.input_stage, self.graph_feeds)

@@ -21,7 +21,7 @@ from parity.graph.convert import to_float_type
 from parity.graph.model import Graph
 from parity.graph.ort_defaults import quantise_with_defaults
 from parity.graph.quantise import default_layers, insert
-from parity.graph.storage import is_large, save_model
+from parity.graph.storage import is_large, save_graph
 from parity.io.out import OutFolder
 from parity.run.binding import bind_inputs
 from parity.run.gate.scoring import score
@@ -112,9 +112,9 @@ def check_repair(reference: Reference, plan: TargetPlan, out: OutFolder, ort_def
 
 
 def _write_model(out: OutFolder, name: str, graph: Graph) -> None:
-    weights = out.claim(f"{name}.data").name if is_large(graph.model) else ""
+    weights = out.claim(f"{name}.data").name if is_large(graph) else ""
     with atomic(out.claim(name)) as scratch:
-        save_model(graph.model, scratch, weights)
+        save_graph(graph, scratch, weights)
 
 
 def _original(workshop: Workshop, ort_defaults: bool) -> Graph:

@@ -1,0 +1,94 @@
+"""Large initializers, held as arrays beside a model's outline.
+
+Protobuf copies a tensor's bytes at every reading and cannot serialise more than 2 GB. So a graph's rewrites, its
+sessions and its replays all share one array, and the outline has only a stub, marked as external data.
+"""
+
+import math
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, TypeAlias
+
+import onnx
+from onnx import ModelProto, TensorProto, helper, numpy_helper
+
+from parity.core.tensors import Array
+
+Weights: TypeAlias = Mapping[str, Array]
+
+_INLINE_ELEMENTS = 1024
+_TYPES = frozenset(
+    {TensorProto.FLOAT, TensorProto.FLOAT16, TensorProto.BFLOAT16, TensorProto.DOUBLE}
+    | {TensorProto.INT8, TensorProto.UINT8}
+)
+"""Wider integers may be shapes, which ONNX's tools must read. Narrower ones are packed."""
+
+
+def is_stub(tensor: TensorProto) -> bool:
+    return tensor.data_location == TensorProto.EXTERNAL
+
+
+def stored_as(name: str, array: Array, weights: dict[str, Array]) -> TensorProto:
+    """An initializer that holds `array`; or, if that is large, a stub for it, and the array goes into `weights`."""
+    kind = helper.np_dtype_to_tensor_dtype(array.dtype)
+    stub = TensorProto(name=name, dims=array.shape, data_type=kind, data_location=TensorProto.EXTERNAL)
+    if not _is_large(stub):
+        return numpy_helper.from_array(array, name)
+    stub.external_data.add(key="location", value="memory")
+    weights[name] = array if array.flags.c_contiguous and array.flags.writeable else array.copy()
+    return stub
+
+
+def taken_apart(model: ModelProto, known: Weights) -> tuple[ModelProto, dict[str, Array]]:
+    """The outline of `model`, and the arrays of its stubs, of which `known` has those that were stubs before."""
+    weights = {tensor.name: known[tensor.name] for tensor in model.graph.initializer if is_stub(tensor)}
+    if not any(map(_is_heavy, model.graph.initializer)):
+        return model, weights
+    tensors = [
+        stored_as(tensor.name, numpy_helper.to_array(tensor), weights) if _is_heavy(tensor) else tensor
+        for tensor in model.graph.initializer
+    ]
+    return _with_initializers(model, tensors), weights  # A new message, since one never gives memory back.
+
+
+def joined(outline: ModelProto, weights: Weights) -> ModelProto:
+    """A copy of `outline` that holds these of its weights."""
+    model = _with_initializers(outline, list(outline.graph.initializer))
+    for tensor in model.graph.initializer:
+        if tensor.name in weights:
+            tensor.ClearField("external_data")
+            tensor.ClearField("data_location")
+            tensor.raw_data = weights[tensor.name].tobytes()
+    return model
+
+
+def read_external(model: ModelProto, folder: Path) -> dict[str, Array]:
+    """Load a model's external data. The large initializers become stubs, and their arrays are returned."""
+    weights: dict[str, Array] = {}
+    stubs = []
+    for tensor in model.graph.initializer:
+        if is_stub(tensor) and _is_large(tensor):
+            own = TensorProto()  # Some versions of ONNX leave the bytes in the tensor that they read.
+            own.CopyFrom(tensor)
+            stubs.append((tensor, stored_as(tensor.name, numpy_helper.to_array(own, str(folder)), weights)))
+            tensor.ClearField("data_location")
+    onnx.load_external_data_for_model(model, str(folder))
+    for tensor, stub in stubs:
+        tensor.CopyFrom(stub)
+    return weights
+
+
+def _is_large(tensor: TensorProto) -> bool:
+    return tensor.data_type in _TYPES and math.prod(tensor.dims) > _INLINE_ELEMENTS
+
+
+def _is_heavy(tensor: TensorProto) -> bool:
+    return tensor.HasField("raw_data") and _is_large(tensor)
+
+
+def _with_initializers(model: ModelProto, tensors: list[TensorProto]) -> ModelProto:
+    def fields(message: Any, but: str) -> dict[str, Any]:
+        return {field.name: value for field, value in message.ListFields() if field.name != but}
+
+    graph = onnx.GraphProto(**fields(model.graph, "initializer"), initializer=tensors)
+    return ModelProto(**fields(model, "graph"), graph=graph)

@@ -1,0 +1,82 @@
+import numpy as np
+import onnx
+import pytest
+from onnx import TensorProto, helper, numpy_helper
+
+from parity.core import cache
+from parity.core.errors import InputError
+from parity.graph import storage
+from parity.graph.convert import to_float_type, widen
+from parity.graph.model import Graph, file_precision
+from parity.graph.quantise import quantise
+from parity.graph.replay import Replay
+from parity.graph.session import Session
+
+W = np.random.default_rng(0).normal(size=(64, 64)).astype(np.float32)
+FEEDS = {"x": np.ones((1, 64), np.float32)}
+
+
+def model(listed=False):
+    def value(name, shape):
+        return helper.make_tensor_value_info(name, TensorProto.FLOAT, shape)
+
+    nodes = [
+        helper.make_node("MatMul", ["x", "w"], ["a"], "product"),
+        helper.make_node("Add", ["a", "b"], ["y"], "sum"),
+    ]
+    stored = [numpy_helper.from_array(array, name) for name, array in {"w": W, "b": W[0], "unused": -W}.items()]
+    inputs = [value("x", [1, 64])] + [value("w", [64, 64])] * listed
+    graph = helper.make_graph(nodes, "g", inputs, [value("y", [1, 64])], stored, doc_string="kept")
+    return helper.make_model(graph, opset_imports=[helper.make_opsetid("", 17)], ir_version=8, producer_name="me")
+
+
+def test_a_model_comes_back_as_it_was():
+    graph = Graph(model())
+    assert graph.weights.keys() == {"w", "unused"}
+    assert graph.outline.ByteSize() < 1000
+    assert graph.model == model()
+
+
+@pytest.mark.parametrize("literal", [False, True])
+@pytest.mark.parametrize("listed", [False, True], ids=["plain", "weights listed as inputs"])
+def test_sessions_read_the_weights(literal, listed):
+    got = Session(Graph(model(listed)), literal=literal).run(FEEDS)["y"]
+    np.testing.assert_allclose(got[0], W.sum(0) + W[0], atol=1e-4)
+
+
+def test_rewrites_and_replay_share_the_weights():
+    graph = Graph(model())
+    assert quantise(graph, [FEEDS]).weights["w"] is graph.weights["w"]
+    assert np.shares_memory(Replay(graph).constants["w"].numpy(), graph.weights["w"])
+    with pytest.raises(ValueError, match="read-only"):
+        graph.constant("w")[0] = 0
+
+
+@pytest.mark.parametrize("precision", ["fp16", "bf16"])
+def test_a_rewrite_leaves_its_source_alone(precision):
+    graph = Graph(model())
+    half = to_float_type(graph, precision)
+    onnx.checker.check_model(half.model)
+    assert np.array_equal(widen(half).constant("w"), half.constant("w").astype(np.float32))
+    assert half.constant("w").itemsize == 2
+    assert graph.model == model()
+
+
+@pytest.mark.parametrize("large", [0, storage.LARGE_BYTES])
+def test_the_digest_is_of_the_content_however_it_is_stored(large, tmp_path, monkeypatch):
+    monkeypatch.setattr(storage, "LARGE_BYTES", large)
+    graph = Graph(model())
+    storage.save_graph(graph, tmp_path / "m.onnx")
+    assert (tmp_path / "m.onnx.data").exists() == (not large)
+    assert np.array_equal(numpy_helper.to_array(onnx.load(tmp_path / "m.onnx").graph.initializer[0]), W)
+    assert Graph.load(tmp_path / "m.onnx").digest == graph.digest
+    assert cache.digest(graph.raw("w")) == cache.digest(W.tobytes())
+    assert file_precision(tmp_path / "m.onnx") == "fp32"
+    assert Graph(graph.draft(), graph.weights | {"w": W + 1}).digest != graph.digest
+
+
+def test_weights_that_are_cut_short_are_refused(tmp_path):
+    onnx.save(model(), tmp_path / "m.onnx", save_as_external_data=True, location="w.bin")
+    (tmp_path / "w.bin").write_bytes((tmp_path / "w.bin").read_bytes()[:20000])
+    with pytest.raises(InputError, match="not a readable ONNX model"):
+        Graph.load(tmp_path / "m.onnx")
