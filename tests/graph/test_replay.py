@@ -189,3 +189,20 @@ def test_visiting_swapping_and_restarting():
     assert replay.execute(replay.plan(), replay.inputs(feeds)).keys() == {"y"}
     kept = replay.execute(replay.plan(keep=plan.needs), replay.inputs(feeds))
     assert replay.execute(plan, kept, patches={last: torch.sub})["y"].tolist() == [2, 6]
+
+
+def test_a_node_that_falls_back_takes_scales_and_sequences_of_unknown_type():
+    graph = parse(
+        """g (float[1,1,2,2] x) => (float[1,1,2,2] y) {
+        a = com.microsoft.QuickGelu(x)
+        peak = ReduceMax<keepdims=0>(a)
+        one = Div(peak, peak)
+        scales = Mul(one, growth)
+        [resize] b = Resize(a, , scales)
+        rows = SplitToSequence<axis=2>(b)
+        y = ConcatFromSequence<axis=2>(rows) }""",
+        growth=np.float32([1, 1, 1.1, 1.1]),
+    )
+    feeds, replay = {"x": np.float32([[[[1, 2], [3, 4]]]])}, Replay(graph)
+    np.testing.assert_allclose(replay.run(feeds)["y"], Session(graph).run(feeds)["y"], rtol=1e-5)
+    assert "resize" in replay.fallbacks

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from parity.graph.replay.operators import Function, Node, operator, plain, require
+from parity.graph.replay.operators import Function, Node, operator, plain, require, scalar
 
 
 def _divide(a: Tensor, b: Tensor) -> Tensor:
@@ -91,7 +91,7 @@ def _gelu(node: Node) -> Function:
 @operator("Clip", host=(1, 2))
 def _clip(node: Node) -> Function:
     def clip(x: Tensor, low: float | None = node.get("min"), high: float | None = node.get("max")) -> Tensor:
-        return x if low is None and high is None else x.clamp(low, high)
+        return x if low is None and high is None else x.clamp(scalar(low), scalar(high))
 
     return clip
 
@@ -146,4 +146,4 @@ def _top(node: Node) -> Function:
 @operator("CumSum", host=(1,))
 def _cumulative(node: Node) -> Function:
     require(not node.get("exclusive") and not node.get("reverse"))
-    return lambda x, axis: x.cumsum(axis[0] if isinstance(axis, list) else axis, dtype=x.dtype)
+    return lambda x, axis: x.cumsum(scalar(axis), dtype=x.dtype)

@@ -35,20 +35,24 @@ class Fallback:
 
     def _typed(self, name: str, value: Any) -> Any:
         """Codes and FP16 values, which replay holds as float32, in the type that the graph gives them."""
-        if isinstance(value, list) and self.graph.element_type(name) == TensorProto.UNDEFINED:
+        kind = self.graph.element_type(name)
+        if isinstance(value, list) and not kind and all(isinstance(item, np.ndarray) for item in value):
             return value  # A sequence of arrays, from another such node.
         array = to_numpy(value) if isinstance(value, Tensor) else np.asarray(value)
-        kind = self.graph.element_type(name)
+        if not kind and isinstance(value, list | float) and array.dtype == np.float64:
+            kind = TensorProto.FLOAT  # Scales or bounds after an operator that type inference does not know.
         known = kind in DTYPES or kind == TensorProto.FLOAT16
         return np.asarray(array, helper.tensor_dtype_to_np_dtype(kind) if known else None, order="C")
 
+    def _declared(self, name: str, value: Any) -> ValueInfoProto:
+        if not isinstance(value, list):
+            return helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(value.dtype), None)
+        if not value:
+            return self.graph.values.get(name) or helper.make_tensor_sequence_value_info(name, TensorProto.FLOAT, None)
+        return helper.make_tensor_sequence_value_info(name, helper.np_dtype_to_tensor_dtype(value[0].dtype), None)
+
     def _open(self, feeds: dict[str, Any]) -> Session:
-        inputs = [
-            self.graph.values[name]
-            if isinstance(value, list)
-            else helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(value.dtype), None)
-            for name, value in feeds.items()
-        ]
+        inputs = [self._declared(name, value) for name, value in feeds.items()]
         outputs = [ValueInfoProto(name=name) for name in self.node.output if name]
         source = self.graph.outline
         body = helper.make_graph([self.node], "node", inputs, outputs)

@@ -17,6 +17,16 @@ class _Window:
         self.strides, self.dilations = node.get("strides"), node.get("dilations")
         self.pads, self.auto = node.get("pads"), node.get("auto_pad", "NOTSET")
 
+    def pool_padding(self, x: Tensor, kernel: Sequence[int]) -> tuple[list[int], list[int]]:
+        """ONNX Runtime has its own rules for a window that does not fit, and for SAME with gaps."""
+        before, after = self.padding(x, kernel)
+        ones = [1] * len(kernel)
+        axes = zip(x.shape[2:], before, after, kernel, self.strides or ones, self.dilations or ones, strict=True)
+        for size, left, right, k, stride, dilation in axes:
+            require((k - 1) * dilation < left + size + right)
+            require(not self.auto.startswith("SAME") or (dilation == 1 and stride <= k))
+        return before, after
+
     def padding(self, x: Tensor, kernel: Sequence[int]) -> tuple[list[int], list[int]]:
         rank = len(kernel)
         require(rank <= 3)
@@ -90,7 +100,7 @@ def _max_pool(node: Node) -> Function:
     window, kernel, ceil = _Window(node), node.get("kernel_shape"), bool(node.get("ceil_mode"))
 
     def pool(x: Tensor) -> Tensor:
-        before, after = window.padding(x, kernel)
+        before, after = window.pool_padding(x, kernel)
         require(x.is_floating_point())
         if before != after or any(2 * p > k for p, k in zip(before, kernel, strict=True)):
             require(not ceil)
@@ -108,7 +118,7 @@ def _average_pool(node: Node) -> Function:
     require(set(window.dilations or [1]) == {1})
 
     def pool(x: Tensor) -> Tensor:
-        before, after = window.padding(x, kernel)
+        before, after = window.pool_padding(x, kernel)
         require(before == after and all(2 * p <= k <= n for p, k, n in zip(before, kernel, x.shape[2:], strict=True)))
         function = (F.avg_pool1d, F.avg_pool2d, F.avg_pool3d)[x.ndim - 3]
         return function(x, kernel, window.strides or 1, before, ceil, with_pad)
@@ -132,14 +142,14 @@ def _batch_norm(node: Node) -> Function:
 @operator("InstanceNormalization")
 def _instance_norm(node: Node) -> Function:
     epsilon = node.get("epsilon", 1e-5)
-    return lambda x, scale, bias: F.group_norm(x, x.shape[1], scale, bias, epsilon)
+    return lambda x, scale, bias: torch.group_norm(x, x.shape[1], scale, bias, epsilon)
 
 
 @operator("GroupNormalization")
 def _group_norm(node: Node) -> Function:
     require(node.opset >= 21)
     groups, epsilon = node.get("num_groups"), node.get("epsilon", 1e-5)
-    return lambda x, scale, bias: F.group_norm(x, groups, scale, bias, epsilon)
+    return lambda x, scale, bias: torch.group_norm(x, groups, scale, bias, epsilon)
 
 
 @operator("LayerNormalization")

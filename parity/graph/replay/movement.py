@@ -1,6 +1,7 @@
 """Operators that make, cut, join and rearrange tensors."""
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -9,7 +10,7 @@ from torch import Tensor
 
 from parity.graph.replay.layers import pad
 from parity.graph.replay.numbers import as_tensor
-from parity.graph.replay.operators import Function, Node, operator, plain, require
+from parity.graph.replay.operators import Function, Node, operator, plain, require, scalar
 
 plain({"Size": lambda x: torch.tensor(x.numel())})
 
@@ -74,7 +75,7 @@ def _transpose(node: Node) -> Function:
 @operator("Squeeze", host=(1,))
 def _squeeze(node: Node) -> Function:
     listed = node.get("axes")
-    return lambda x, axes=listed: x.squeeze() if axes is None else x.squeeze(axes)
+    return lambda x, axes=listed: x.squeeze(axes) if axes else x.squeeze()
 
 
 @operator("Unsqueeze", host=(1,))
@@ -109,7 +110,12 @@ def _concat(node: Node) -> Function:
 @operator("Split", host=(1,))
 def _split(node: Node) -> Function:
     axis, count, listed = node.get("axis", 0), len(node.proto.output), node.get("split")
-    return lambda x, sizes=listed: x.split(sizes or math.ceil(x.shape[axis] / count), axis)
+
+    def split(x: Tensor, sizes: list[int] | None = listed) -> Sequence[Tensor]:
+        each = math.ceil(x.shape[axis] / count)
+        return x.split(sizes, axis) if sizes else x.tensor_split([each * part for part in range(1, count)], axis)
+
+    return split
 
 
 @operator("Slice", host=(1, 2, 3, 4))
@@ -120,6 +126,7 @@ def _slice(node: Node) -> Function:
         for start, end, axis, step in zip(
             starts, ends, axes or range(len(starts)), steps or [1] * len(starts), strict=True
         ):
+            require(step > 0 or end not in (2**31 - 1, 2**63 - 1))  # To ONNX Runtime, these mean the far end.
             size = x.shape[axis]
             start, end, _ = slice(max(start, -size), end, step).indices(size)
             if step < 0:
@@ -170,7 +177,7 @@ def _scatter_nd(node: Node) -> Function:
 @operator("Trilu", host=(1,))
 def _triangle(node: Node) -> Function:
     function = torch.triu if node.get("upper", 1) else torch.tril
-    return lambda x, k=None: function(x, k or 0)
+    return lambda x, k=None: function(x, scalar(k) or 0)
 
 
 @operator("Pad", host=(1, 2, 3))
@@ -182,7 +189,7 @@ def _pad(node: Node) -> Function:
         require(axes is None and min(pads) >= 0)
         before, after = pads[: x.ndim], pads[x.ndim :]
         if mode == "constant":
-            return pad(x, before, after, value[0] if isinstance(value, list) and value else value)
+            return pad(x, before, after, scalar(value))
         require(x.is_floating_point() and 3 <= x.ndim <= 5 and not any(before[:2] + after[:2]))
         return pad(x, before[2:], after[2:], mode=mode)
 

@@ -77,6 +77,12 @@ def _without_attributes(function: Function) -> Builder:
     return build
 
 
+def scalar(value: Any) -> Any:
+    """A host input that ONNX calls a scalar. Runtimes take a list of one too, and exporters write it."""
+    return next(iter(value), None) if isinstance(value, list) else value
+
+
 def require(supported: object) -> None:
+    """Leave the node to ONNX Runtime otherwise. That is also for where it departs from ONNX: it is what is deployed."""
     if not supported:
         raise NotImplementedError

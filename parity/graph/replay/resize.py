@@ -10,11 +10,14 @@ from torch.nn import functional as F
 from parity.core.tensors import Array
 from parity.graph.replay.operators import Function, Node, operator, require
 
+_TIE = 1e-6
+"""A position this near the middle of two pixels is a tie that float32 has missed, as it is to ONNX Runtime."""
+
 _NEAREST: dict[str, Function] = {
     "floor": np.floor,
     "ceil": np.ceil,
-    "round_prefer_floor": lambda at: np.ceil(at - 0.5),
-    "round_prefer_ceil": lambda at: np.floor(at + 0.5),
+    "round_prefer_floor": lambda at: np.ceil(at - 0.5 - _TIE),
+    "round_prefer_ceil": lambda at: np.floor(at + 0.5 + _TIE),
 }
 
 
@@ -46,7 +49,7 @@ def _resize(node: Node) -> Function:
     def taps(size: int, new_size: int, scale: float, device: torch.device) -> list[tuple[Tensor, Tensor]]:
         at = _sources(transform, size, new_size, scale)
         if mode == "nearest":
-            pairs = [(_NEAREST[nearest](at), np.ones_like(at))]
+            pairs = [(_NEAREST[nearest](at.astype(np.float64)), np.ones_like(at))]
         elif mode == "linear":
             pairs = [(np.floor(at) + tap, 1 - np.abs(at % 1 - tap)) for tap in (0, 1)]
         else:
@@ -62,6 +65,8 @@ def _resize(node: Node) -> Function:
         require(mode == "nearest" or x.is_floating_point())
         scales = scales or [new / old for new, old in zip(sizes or (), x.shape, strict=True)]
         sizes = sizes or [int(np.float32(old) * np.float32(scale)) for old, scale in zip(x.shape, scales, strict=True)]
+        # ONNX Runtime copies a tensor whose size stays, whatever the scales.
+        require(sizes != list(x.shape) or {*scales} == {1})
         if repeats and x.ndim == 4 and scales[:2] == [1, 1] and {*scales} <= {1, 2, 4, 8} and x.is_floating_point():
             return F.interpolate(x, sizes[2:])
         for axis, (size, scale) in enumerate(zip(sizes, scales, strict=True)):
