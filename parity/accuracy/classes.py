@@ -9,7 +9,8 @@ from parity.accuracy.metric import Kept, Metric, Score, Scores, ratio
 from parity.core.case import Case
 from parity.core.results import Agreement
 from parity.core.tensors import Array, Sample, Trace, first
-from parity.io.labels import Labels, read_class_folders
+from parity.io.labels import Labels
+from parity.io.labels_folders import read_class_folders
 from parity.stages.classes import ClassPipeline
 
 

@@ -33,7 +33,7 @@ class MaskMetric(BoxMetric):
     def read_labels(self, source: Path, images: Mapping[str, Path]) -> Labels[Objects]:
         labels = super().read_labels(source, images)
         bare = [name for name, truth in labels.truths.items() if None in truth.outlines]
-        if len(bare) == sum(len(truth.rows) > 0 for truth in labels.truths.values()):
+        if not any(any(truth.outlines) for truth in labels.truths.values()):
             raise InputError(f"{source}: holds boxes alone, so it cannot score masks; give labels with polygons")
         if bare:
             labels.notes.append(f"some objects, as in {bare[0]}, have no outline, so their box stands for their mask")

@@ -78,9 +78,13 @@ class Metric(ABC):
         self.pipeline, self.case = pipeline, case
 
     @property
+    def given_names(self) -> Sequence[str]:
+        return self.case.names
+
+    @property
     def names(self) -> list[str]:
         """A distinct name for each class."""
-        given = self.case.names
+        given = self.given_names
         if len(given) != self.classes:
             return [f"class {index}" for index in range(self.classes)]
         uses = Counter(given)

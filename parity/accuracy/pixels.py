@@ -1,7 +1,7 @@
 """Scoring a class for each pixel."""
 
 import zlib
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -11,7 +11,8 @@ from parity.core.case import Case
 from parity.core.errors import InputError
 from parity.core.results import Agreement
 from parity.core.tensors import Array, Sample, Trace, first
-from parity.io.labels import Labels, beside_images, files_in, pair_with_images, read_mask
+from parity.io.labels import Labels, beside_images, files_in, pair_with_images
+from parity.io.labels_masks import meaning_of_white, read_mask
 from parity.io.text import is_yaml
 from parity.stages.distributions import distribution
 from parity.stages.pixels import PixelPipeline
@@ -32,9 +33,9 @@ class PixelMetric(Metric):
         self.classes = pipeline.decode.classes
 
     @property
-    def names(self) -> list[str]:
+    def given_names(self) -> Sequence[str]:
         without_background = len(self.case.names) == self.classes - 1
-        return ["background", *self.case.names] if without_background else super().names
+        return ["background", *self.case.names] if without_background else self.case.names
 
     @property
     def chance(self) -> float:
@@ -61,8 +62,9 @@ class PixelMetric(Metric):
     def score(self, results: Mapping[str, Kept], labels: Labels[Path], weights: Array | None = None) -> Scores:
         common, labelled, union = np.zeros((3, len(results), self.classes))
         shape = np.delete(self.pipeline.decode.shape, [0, self.pipeline.decode.axis])
+        white = meaning_of_white(labels.truths.values(), self.classes)
         for row, (name, kept) in enumerate(results.items()):
-            truth = read_mask(labels.truths[name], kept.size, self.classes)
+            truth = read_mask(labels.truths[name], kept.size, self.classes, white)
             blank = Sample(name, Path(), np.empty((*kept.size, 0), np.uint8))
             chosen = self.pipeline.source_classes(blank, {"decode": {"decode": _chosen(kept).reshape(shape)}})
             chosen, truth = chosen[truth >= 0], truth[truth >= 0]

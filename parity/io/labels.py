@@ -1,21 +1,21 @@
-"""What the label formats share, and those with one label for an image: class folders and PNG masks."""
+"""What the label formats share: their types, and pairing labels with images and with the model's classes."""
 
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence, Set
 from dataclasses import dataclass, field
+from itertools import repeat
 from pathlib import Path, PurePath
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, TypeAlias, TypeVar
 
 import numpy as np
-from PIL import Image
 
 from parity.core.errors import InputError
 from parity.core.tensors import Array
+from parity.core.words import plural
 
 T = TypeVar("T")
-
-IGNORED_PIXEL = 255
+_Likeness: TypeAlias = tuple[int, int, bool]
 
 
 @dataclass
@@ -53,32 +53,43 @@ def spelling(name: object) -> str:
 
 
 def pair_with_images(source: object, entries: Iterable[tuple[str, T]], images: Mapping[str, Path]) -> dict[str, T]:
-    """For each image, the entry whose path has its stem; of several, the one whose folders are most like its own."""
+    """For each image, the entry whose path has its stem; of several, the one whose folders are most like its own.
+
+    Stems repeat across folders, so an image with no label must not borrow another's.
+    """
     by_stem: dict[str, list[tuple[PurePath, T]]] = defaultdict(list)
     for text, entry in entries:
         path = PurePath(text.replace("\\", "/").casefold())
         by_stem[path.stem].append((path, entry))
-    paired = {}
+    folders = {path.parts[:-1] for found in by_stem.values() for path, _ in found}
+    claims: dict[str, tuple[_Likeness, PurePath, T]] = {}
+    strongest: dict[PurePath, _Likeness] = {}
     for name, image in images.items():
-        found = by_stem.get(image.stem.casefold(), [])
-        if len(found) > 1:
-            own = PurePath(str(image.absolute()).casefold())
-            likeness = [(_shared_folders(path, own), path.suffix == own.suffix) for path, _ in found]
-            if likeness.count(max(likeness)) > 1:
+        own = PurePath(str(image.absolute()).casefold())
+        found = [pair for pair in by_stem.get(own.stem, ()) if not _in_a_sibling(pair[0], own, folders)]
+        if likeness := [_likeness(path, own) for path, _ in found]:
+            best = max(likeness)
+            if likeness.count(best) > 1:
                 raise InputError(f"{source}: more than one label could belong to {image}")
-            found = [found[likeness.index(max(likeness))]]
-        if found:
-            paired[name] = found[0][1]
-    if not paired:
+            path, entry = found[likeness.index(best)]
+            claims[name], strongest[path] = (best, path, entry), max(best, strongest.get(path, best))
+    if not claims:
         example = next(iter(images.values())).name
         raise InputError(f"{source}: has no label for any of the images, such as {example}")
-    return paired
+    return {name: entry for name, (best, path, entry) in claims.items() if best == strongest[path]}
 
 
-def _shared_folders(label: PurePath, image: PurePath) -> tuple[int, int]:
+def _likeness(label: PurePath, image: PurePath) -> _Likeness:
     folders = label.parts[:-1]
     shared = sum(part in image.parts[:-1] for part in folders)
-    return shared, shared - len(folders)
+    return shared, shared - len(folders), label.suffix == image.suffix
+
+
+def _in_a_sibling(label: PurePath, image: PurePath, folders: Set[tuple[str, ...]]) -> bool:
+    """Whether the label lies in such a folder as `train`, beside the `val` that is named like the image's own."""
+    home = next((part for part in reversed(image.parts[:-1]) if part != "images"), "")
+    parts = label.parts[:-1]
+    return home not in parts and any((*parts[:at], home, *parts[at + 1 :]) in folders for at in range(len(parts)))
 
 
 def files_in(folder: Path, suffix: str) -> list[tuple[str, Path]]:
@@ -101,51 +112,27 @@ def beside_images(images: Mapping[str, Path], folder: str, suffix: str) -> list[
 
 
 def classes_by_name(theirs: Mapping[int, object], names: Sequence[str]) -> dict[int, int]:
-    """The model's class for each of the labels' ids that has the same name."""
-    ours = {spelling(name): index for index, name in reversed(list(enumerate(names)))}
-    return {key: ours[spelling(name)] for key, name in theirs.items() if spelling(name) in ours}
+    """The model's class for each of the labels' ids that has the same name.
+
+    Case and separators count only where they tell classes apart, as `A` from `a`. Names that repeat pair in order.
+    """
+    index: dict[int, int] = {}
+    for spelt in (spelling, str):
+        groups: dict[str, tuple[list[int], list[int]]] = defaultdict(lambda: ([], []))
+        for side, named in enumerate((theirs.items(), enumerate(names))):
+            for key, name in named:
+                groups[spelt(name)][side].append(key)
+        groups.pop("", None)
+        for keys, places in groups.values():
+            if places:
+                index.update(zip(keys, places if len(places) == len(keys) else repeat(places[0]), strict=False))
+    return index
 
 
-def read_class_folders(folder: Path, images: Mapping[str, Path], names: Sequence[str], classes: int) -> Labels[int]:
-    """A folder for each class, named after the class or its number; else one for every class, in sorted order."""
-    if not folder.is_dir():
-        raise InputError(f"{folder}: a classifier's labels are a folder with one subfolder for each class")
-    folders = sorted(entry for entry in folder.iterdir() if entry.is_dir() and not entry.name.startswith("."))
-    index, notes = classes_by_name({place: entry.name for place, entry in enumerate(folders)}, names), []
-    if len(index) < len(folders):
-        if all(entry.name.isdecimal() and int(entry.name) < classes for entry in folders):
-            index = {place: int(entry.name) for place, entry in enumerate(folders)}
-        elif len(folders) == classes:
-            index = {place: place for place in range(classes)}
-            notes.append("the class folders do not bear the model's class names, so their sorted order was used")
-        else:
-            odd = next(entry.name for place, entry in enumerate(folders) if place not in index)
-            raise InputError(f"{folder}: {odd!r} is neither the name nor the number of one of the model's classes")
-    entries = [
-        (str(path.relative_to(folder)), index[place])
-        for place, entry in enumerate(folders)
-        for path in entry.rglob("*")
-        if path.is_file()
-    ]
-    return Labels(str(folder), pair_with_images(folder, entries, images), notes)
+def contradicts(index: Mapping[int, int], named: Mapping[int, int]) -> bool:
+    """Whether pairing the classes so would part two that have the same name."""
+    return any(index.get(key, place) != place for key, place in named.items())
 
 
-def read_mask(path: Path, size: tuple[int, int], classes: int) -> Array:
-    """A PNG whose grey levels or palette indices are class numbers, with -1 for the pixels to ignore."""
-    try:
-        with Image.open(path) as image:
-            mask = np.asarray(image).astype(np.int32)
-    except (OSError, ValueError, Image.DecompressionBombError) as error:
-        raise InputError(f"{path}: not a readable PNG") from error
-    if mask.ndim == 3:
-        if mask.shape[2] > 2 and (mask[..., :3] != mask[..., :1]).any():
-            raise InputError(f"{path}: a colour mask; save class numbers as grey levels or palette indices")
-        mask = mask[..., 0]
-    if mask.shape != size:
-        raise InputError(f"{path}: the mask is {mask.shape[1]}x{mask.shape[0]}, but its image is {size[1]}x{size[0]}")
-    if classes <= IGNORED_PIXEL:
-        black_and_white = classes == 2 and not (mask == 1).any()
-        mask[mask == IGNORED_PIXEL] = 1 if black_and_white else -1
-    if mask.max() >= classes:
-        raise InputError(f"{path}: holds class {mask.max()}, but the model's classes are 0 to {classes - 1}")
-    return mask
+def left_out(unknown: Sequence[object]) -> str:
+    return f"left out {plural(len(unknown), 'labelled class')} that the model lacks, such as {unknown[0]!r}"

@@ -1,6 +1,6 @@
 """COCO JSON labels."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -10,8 +10,7 @@ import numpy as np
 from msgspec import Struct
 
 from parity.core.errors import InputError
-from parity.core.words import plural
-from parity.io.labels import Labels, Objects, classes_by_name, pair_with_images
+from parity.io.labels import Labels, Objects, classes_by_name, contradicts, left_out, pair_with_images
 from parity.io.text import read_text
 
 _COCO_IDS = [key for key in range(1, 91) if key not in (12, 26, 29, 30, 45, 66, 68, 69, 71, 83)]
@@ -55,6 +54,9 @@ def read_coco(
     except msgspec.DecodeError as error:
         raise InputError(f"{path}: not COCO instance labels ({str(error).replace('`$.', '`')})") from error
     listed = pair_with_images(path, ((image.file_name, image) for image in file.images), images)
+    uses = Counter(key for key, _ in {(str(image.id), image.file_name) for image in file.images})
+    if shared := next((image for image in listed.values() if uses[str(image.id)] > 1), None):
+        raise InputError(f"{path}: {shared.file_name} shares its id {shared.id} with another image; renumber them")
     index, notes = _classes(path, file, names, classes)
     by_image = defaultdict(list)
     for annotation in file.annotations:
@@ -72,6 +74,8 @@ def read_coco(
 
 def _outline(raw: msgspec.Raw) -> Any:
     outline = msgspec.json.decode(raw)
+    if isinstance(outline, list) and outline and not isinstance(outline[0], list):
+        outline = [outline]  # Some tools write a lone polygon without the list around it.
     return ([polygon for polygon in outline if len(polygon) >= 6] if isinstance(outline, list) else outline) or None
 
 
@@ -92,7 +96,7 @@ def _classes(path: Path, file: _File, names: Sequence[str], classes: int) -> tup
         orders.append(list(theirs)[1:])
     for order in orders:
         index = {key: place for place, key in enumerate(order)}
-        if all(index.get(key, place) == place for key, place in named.items()):
+        if not contradicts(index, named):
             return index, ["the labels' categories were paired with the model's classes by id, as not all names match"]
     unknown = [theirs[key] for key in sorted(used - named.keys())]
     if not used & named.keys():
@@ -100,4 +104,4 @@ def _classes(path: Path, file: _File, names: Sequence[str], classes: int) -> tup
             f"{path}: none of its categories, such as {unknown[0]!r}, is among the model's {classes} classes; "
             "if the model's names are wrong, give `names` in a case file"
         )
-    return named, [f"left out {plural(len(unknown), 'labelled class')} that the model lacks, such as {unknown[0]!r}"]
+    return named, [left_out(unknown)]

@@ -8,7 +8,16 @@ import numpy as np
 
 from parity.core.errors import InputError
 from parity.core.words import plural
-from parity.io.labels import Labels, Objects, beside_images, classes_by_name, files_in, pair_with_images
+from parity.io.labels import (
+    Labels,
+    Objects,
+    beside_images,
+    classes_by_name,
+    contradicts,
+    files_in,
+    left_out,
+    pair_with_images,
+)
 from parity.io.samples import read_data_set
 from parity.io.text import is_yaml, read_text
 
@@ -20,28 +29,33 @@ def read_yolo(
     source: Path, images: Mapping[str, Path], names: Sequence[str], classes: int, masks: bool = False
 ) -> Labels[Objects]:
     """`source` is a folder or a data set YAML. An image with no file shows nothing, as in Ultralytics."""
-    index = {number: number for number in range(classes)}
+    index: Mapping[int, int | None] = {number: number for number in range(classes)}
+    notes: list[str] = []
     if is_yaml(source) and not source.is_dir():
         entries = beside_images(images, "labels", ".txt")
-        index = _renumbered(source, names) or index
+        index, notes = _renumbered(source, names, classes) or (index, notes)
     else:
         entries = files_in(source, ".txt")
     files = pair_with_images(source, entries, images)
     truths = {name: _read_file(files.get(name), index, classes, masks) for name in images}
     bare = len(images) - len(files)
-    notes = [f"no label file for {plural(bare, 'image')}: taken to show nothing"] if bare else []
+    notes += [f"no label file for {plural(bare, 'image')}: taken to show nothing"] if bare else []
     return Labels(str(source), truths, notes)
 
 
-def _renumbered(file: Path, names: Sequence[str]) -> dict[int, int] | None:
-    """A data set may list the model's classes in another order, or only some of them."""
+def _renumbered(file: Path, names: Sequence[str], classes: int) -> tuple[dict[int, int | None], list[str]] | None:
+    """A data set may list the model's classes in another order, only some of them, or others too, which get `None`."""
     listed = read_data_set(file).get("names")
-    theirs = listed if isinstance(listed, dict) else dict(enumerate(listed if isinstance(listed, list) else ()))
-    index = classes_by_name(theirs, names)
-    return {int(key): value for key, value in index.items()} if len(index) == len(theirs) else None
+    pairs = listed.items() if isinstance(listed, dict) else enumerate(listed if isinstance(listed, list) else ())
+    theirs = {int(key): name for key, name in pairs if str(key).isdecimal()}
+    named = classes_by_name(theirs, names)
+    unknown = [name for key, name in theirs.items() if key not in named]
+    if not named or (unknown and len(theirs) == classes and not contradicts({key: key for key in theirs}, named)):
+        return None
+    return {key: named.get(key) for key in theirs}, [left_out(unknown)] if unknown else []
 
 
-def _read_file(path: Path | None, index: dict[int, int], classes: int, masks: bool) -> Objects:
+def _read_file(path: Path | None, index: Mapping[int, int | None], classes: int, masks: bool) -> Objects:
     rows, outlines = [], []
     for number, line in enumerate(read_text(path).splitlines() if path else (), 1):
         where = f"{path}, line {number}"
@@ -66,8 +80,9 @@ def _read_file(path: Path | None, index: dict[int, int], classes: int, masks: bo
             width, height = max(points[::2]) - left, max(points[1::2]) - top
         if width < 0 or height < 0:
             raise InputError(f"{where}: a box with a negative side")
-        rows.append((left, top, width, height, width * height, index[int(label)], 0))
-        outlines.append([points] if len(points) > 4 else None)
+        if (ours := index[int(label)]) is not None:
+            rows.append((left, top, width, height, width * height, ours, 0))
+            outlines.append([points] if len(points) > 4 else None)
     return Objects(np.array(rows, np.float64).reshape(-1, 7), outlines if masks else [], relative=True)
 
 

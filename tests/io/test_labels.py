@@ -6,8 +6,10 @@ import pytest
 from PIL import Image
 
 from parity.core.errors import InputError
-from parity.io.labels import read_class_folders, read_mask
+from parity.io.labels import classes_by_name, pair_with_images
 from parity.io.labels_coco import read_coco
+from parity.io.labels_folders import read_class_folders
+from parity.io.labels_masks import meaning_of_white, read_mask
 from parity.io.labels_yolo import read_yolo
 
 NAMES = ("cat", "traffic light", "dog")
@@ -118,7 +120,7 @@ def test_class_folders_by_name_number_or_order(tmp_path, folders, expected):
 def test_masks(tmp_path):
     def read(pixels, classes, mode="L", size=(1, 3)):
         Image.fromarray(np.array([pixels], np.uint8)).convert(mode).save(tmp_path / "a.png")
-        return read_mask(tmp_path / "a.png", size, classes)[0].tolist()
+        return read_mask(tmp_path / "a.png", size, classes, meaning_of_white(tmp_path.iterdir(), classes))[0].tolist()
 
     assert read([0, 2, 255], 3, "P") == read([0, 2, 255], 3, "RGB") == [0, 2, -1]
     assert read([0, 255, 255], 2) == [0, 1, 1]
@@ -128,3 +130,60 @@ def test_masks(tmp_path):
         read([0, 1, 1], 3, size=(2, 4))
     with pytest.raises(InputError, match="colour mask"):
         read([[255, 0, 0]] * 3, 3, "RGB")
+    Image.fromarray(np.uint8([[0, 1, 255]])).save(tmp_path / "b.png")
+    assert read([0, 255, 255], 2) == [0, -1, -1]
+
+
+@pytest.mark.parametrize(
+    ("labels", "images", "paired"),
+    [
+        ("one/1.txt", "one/1.jpg two/1.jpg", "one/1.jpg"),
+        ("train/1.txt val/2.txt", "images/val/1.jpg images/val/2.jpg", "images/val/2.jpg"),
+        ("train/labels/1.txt val/labels/2.txt", "val/images/1.jpg val/images/2.jpg", "val/images/2.jpg"),
+        ("1.png", "1.jpg 1.png", "1.png"),
+        ("1.txt", "1.jpg 1.png", "1.jpg 1.png"),
+        ("one/1.txt two/2.txt", "all/1.jpg all/2.jpg", "all/1.jpg all/2.jpg"),
+    ],
+)
+def test_an_image_never_borrows_the_label_of_another_with_its_stem(labels, images, paired):
+    found = pair_with_images(
+        "", [(name, name) for name in labels.split()], {n: Path("/set", n) for n in images.split()}
+    )
+    assert list(found) == paired.split()
+
+
+def test_names_that_differ_only_in_case_or_signs_or_repeat_stay_apart():
+    names = ["a", "A", "+", "-", "crane", "crane"]
+    theirs = dict(enumerate(["A", "a", "-", "+", "crane", "crane", "*"]))
+    assert classes_by_name(theirs, names) == {0: 1, 1: 0, 2: 3, 3: 2, 4: 4, 5: 5}
+
+
+@pytest.mark.parametrize(
+    ("listed", "classes", "notes"),
+    [("dog, horse, cat", [2, 0], 1), ("cat, signal, dog", [0, 1, 2], 0), ("cat, horse, dog, ship", [0, 2], 1)],
+)
+def test_a_data_sets_order_never_overrules_its_names(tmp_path, listed, classes, notes):
+    (tmp_path / "a.txt").write_text("".join(f"{label} 0.5 0.5 0.2 0.2\n" for label in range(3)))
+    (tmp_path / "data.yaml").write_text(f"val: .\nnames: [{listed}]\n")
+    labels = read_yolo(tmp_path / "data.yaml", {"a": tmp_path / "a.jpg"}, NAMES, 3)
+    assert (labels.truths["a"].rows[:, 5].tolist(), len(labels.notes)) == (classes, notes)
+
+
+def test_the_order_of_class_folders_never_overrules_their_names(tmp_path):
+    for name in ("cat", "dog", "signal"):
+        (tmp_path / name).mkdir()
+        (tmp_path / name / "a.jpg").touch()
+    with pytest.raises(InputError, match="'signal' is neither"):
+        read_class_folders(tmp_path, {"a": tmp_path / "dog" / "a.jpg"}, NAMES, 3)
+
+
+def test_coco_files_as_tools_and_merges_leave_them(tmp_path):
+    def read(images):
+        one = {"image_id": 1, "category_id": 1, "bbox": [0, 0, 4, 4], "segmentation": [0, 0, 4, 0, 4, 4]}
+        content = {"images": images, "annotations": [one], "categories": [{"id": 1, "name": "cat"}]}
+        (tmp_path / "labels.json").write_text(json.dumps(content))
+        return read_coco(tmp_path / "labels.json", IMAGES, NAMES, 3, masks=True)
+
+    assert read([{"id": 1, "file_name": "a.jpg"}]).truths["a"].outlines == [[[0, 0, 4, 0, 4, 4]]]
+    with pytest.raises(InputError, match=r"a\.jpg shares its id 1"):
+        read([{"id": 1, "file_name": "a.jpg"}, {"id": 1, "file_name": "other.jpg"}])
