@@ -25,10 +25,13 @@ def row(shape: tuple[int, ...]) -> str:
     kernel = best(lambda: meter.add("tensor", reference, actual), reference.size)
     read = best(lambda: (reference.view(np.int32).max(), actual.view(np.int32).max()), reference.size)
     speed = 2 * reference.nbytes / kernel / 1e9
-    return f"| {list(shape)} | {kernel * 1e6:,.0f} | {read * 1e6:,.0f} | {kernel / read:.2f} | {speed:.1f} |"
+    actual.flat[::7] = np.nan
+    spoilt = best(lambda: meter.add("tensor", reference, actual), reference.size)
+    cells = f"{kernel * 1e6:,.0f} | {read * 1e6:,.0f} | {kernel / read:.2f} | {speed:.1f} | {spoilt * 1e6:,.0f}"
+    return f"| {list(shape)} | {cells} |"
 
 
 if __name__ == "__main__":
-    print("| float32 shape | kernel, µs | plain read, µs | ratio | GB/s |\n|---|---|---|---|---|")
+    print("| float32 shape | kernel, µs | plain read, µs | ratio | GB/s | with NaN, µs |\n|---|---|---|---|---|---|")
     for shape in SHAPES:
         print(row(shape))

@@ -1,10 +1,11 @@
 """Matching two sets of detections, whatever their order. A row is x1, y1, x2, y2, score, class."""
 
-from collections import Counter
+from collections import Counter, defaultdict, deque
 from dataclasses import dataclass
 
 import numpy as np
 
+from parity.core.errors import InputError
 from parity.core.evidence import Change
 from parity.core.results import Agreement
 from parity.core.tensors import Array
@@ -12,6 +13,9 @@ from parity.core.tensors import Array
 SAME_OBJECT_IOU = 0.4
 MOVED_IOU = 0.9
 RESCORED_BY = 0.05
+
+MAX_OVERLAPS = 30_000_000
+"""Pairs of rows that could be one object. Each takes about 60 bytes."""
 
 _BLOCK = 1 << 20
 _FADE = 3.0
@@ -78,22 +82,34 @@ def match(reference: Array, actual: Array) -> Matches:
 
     A row with a NaN or an infinity pairs with nothing.
     """
-    left, right, affinity = _candidates(reference, actual)
+    partner = _twins(reference, actual) if len(reference) * len(actual) > _BLOCK else {}
+    taken = set(partner.values())
+    free_left, free_right = (np.asarray(np.isfinite(rows).all(1)) for rows in (reference, actual))
+    free_left[list(partner)] = free_right[list(taken)] = False
+    left, right, affinity = _candidates(reference, actual, np.flatnonzero(free_left), np.flatnonzero(free_right))
     order = np.argsort(-affinity, kind="stable")
-    partner: dict[int, int] = {}
-    taken: set[int] = set()
-    for i, j in zip(left[order].tolist(), right[order].tolist(), strict=True):
-        if i not in partner and j not in taken:
-            partner[i] = j
-            taken.add(j)
+    for start in range(0, len(order), _BLOCK):
+        block = order[start : start + _BLOCK]
+        for i, j in zip(left[block].tolist(), right[block].tolist(), strict=True):
+            if i not in partner and j not in taken:
+                partner[i] = j
+                taken.add(j)
     rows = sorted(partner)
     return Matches(reference, actual, np.array(rows, np.intp), np.array([partner[i] for i in rows], np.intp))
 
 
-def _candidates(reference: Array, actual: Array) -> tuple[Array, Array, Array]:
+def _twins(reference: Array, actual: Array) -> dict[int, int]:
+    """Equal rows, in order. The search would find them too, but to it each row of padding overlaps every other."""
+    waiting: dict[tuple[float, ...], deque[int]] = defaultdict(deque)
+    for j in np.flatnonzero(np.isfinite(actual).all(1)).tolist():
+        waiting[tuple(actual[j, :6].tolist())].append(j)
+    usable = np.flatnonzero(np.isfinite(reference).all(1)).tolist()
+    return {i: equal.popleft() for i in usable if (equal := waiting.get(tuple(reference[i, :6].tolist())))}
+
+
+def _candidates(reference: Array, actual: Array, usable_left: Array, usable_right: Array) -> tuple[Array, Array, Array]:
     """Every pair that could be one object, found in blocks so that memory does not grow with the square."""
-    found = [(np.empty(0, np.intp), np.empty(0, np.intp), np.empty(0))]
-    usable_left, usable_right = (np.flatnonzero(np.isfinite(rows).all(1)) for rows in (reference, actual))
+    found, count = [(np.empty(0, np.intp), np.empty(0, np.intp), np.empty(0))], 0
     others = actual[usable_right, :6]
     step = max(1, _BLOCK // max(len(others), 1))
     for start in range(0, len(usable_left), step):
@@ -105,6 +121,8 @@ def _candidates(reference: Array, actual: Array) -> tuple[Array, Array, Array]:
         for corner in range(4):
             near &= np.abs(rows[..., corner] - others[:, corner]) <= 1
         i, j = np.nonzero((overlap >= SAME_OBJECT_IOU) | near)
+        if (count := count + len(i)) > MAX_OVERLAPS:
+            raise InputError(f"more than {MAX_OVERLAPS:,} pairs of detections overlap; raise the score threshold")
         a, b = rows[i, 0].astype(np.float64), others[j].astype(np.float64)
         shift = np.abs(a[:, :4] - b[:, :4]).max(1, initial=0)
         affinity = 2.0 * (a[:, 5] == b[:, 5]) + iou(a, b) - np.abs(a[:, 4] - b[:, 4]) / 2 - 1e-6 * shift

@@ -7,20 +7,25 @@ by `_exact`, in NumPy, which also serves callers whose tensors are too small to 
 import math
 from collections.abc import Iterator
 from functools import cache
+from itertools import chain
 
 import numpy as np
 
 from parity.compare import kernel
 from parity.compare.stats_sums import ChannelAxis, Sums, channel_layout, to_stats
+from parity.core.devices import cores
 from parity.core.errors import InputError
 from parity.core.stats import Stats
 from parity.core.tensors import Array, DeviceArray, to_numpy
 
 _IN_PLACE = 1 << 21
-"""Elements in one call of the kernel: what has to be summed again if it meets a NaN."""
+"""Elements in one call of the kernel: what may have to be read again if it meets a NaN."""
 _COPIED = 1 << 17
 """Elements made contiguous float32 at a time. The copies stay in the processor's cache, as do the next."""
 _WIDENED = 1 << 15
+_THREADS_FROM = 1 << 25
+_MOST_THREADS = 4
+"""More would only wait for memory."""
 _FLOAT32 = np.dtype(np.float32)
 
 
@@ -69,8 +74,9 @@ def piece_sums(
     channels, run = channel_layout(shape, channel_axis)
     compiled &= _fits_float32(reference.dtype) & _fits_float32(actual.dtype)
     direct = reference.dtype == actual.dtype == _FLOAT32 and reference.flags.c_contiguous and actual.flags.c_contiguous
-    offset = 0
-    for a, b in pieces(reference, actual, _IN_PLACE if direct else _COPIED):
+
+    def summed(piece: tuple[int, Array, Array]) -> list[Sums]:
+        (offset, a, b), found = piece, []
         fused = _fused(a, b, offset, run, channels, rtol, atol) if compiled else None
         for x, y in [(a, b)] if fused else pieces(a, b, _WIDENED):
             sums, worst = fused or _exact(x, y, offset, run, channels, rtol, atol)
@@ -78,7 +84,20 @@ def piece_sums(
                 sums.worst_index = unravel(offset + worst, shape)
                 sums.worst_reference, sums.worst_actual = float(x.item(worst)), float(y.item(worst))
             offset += x.size
-            yield sums
+            found.append(sums)
+        return found
+
+    offset, work = 0, []
+    for a, b in pieces(reference, actual, _IN_PLACE if direct else _COPIED):
+        work.append((offset, a, b))
+        offset += a.size
+    if reference.size < _THREADS_FROM:
+        yield from chain.from_iterable(map(summed, work))
+    else:
+        from concurrent.futures import ThreadPoolExecutor
+
+        with ThreadPoolExecutor(min(cores(), _MOST_THREADS)) as pool:
+            yield from chain.from_iterable(pool.map(summed, work))
 
 
 def pieces(a: Array, b: Array, limit: int = _WIDENED) -> Iterator[tuple[Array, Array]]:

@@ -1,7 +1,9 @@
 import numpy as np
 import pytest
 
+from parity.compare import detections
 from parity.compare.detections import match
+from parity.core.errors import InputError
 
 
 def rows(*values):
@@ -60,3 +62,19 @@ def test_nan_matches_nothing_not_even_itself():
     agreement = match(broken, broken).agreement(0.25)
     assert agreement.counts == {"lost": 2, "new": 2}
     assert agreement.loss == pytest.approx(1)
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_padding_is_paired_without_a_search(seed, monkeypatch):
+    rng = np.random.default_rng(seed)
+    before = np.concatenate([random_rows(rng, 30), np.zeros((200, 6), np.float32), rows([np.nan] * 6)])
+    after = before.copy()
+    after[:15, :4] += 0.5
+    after = rng.permutation(after[:-5])
+    searched = match(before, after)
+    monkeypatch.setattr(detections, "_BLOCK", 20)
+    monkeypatch.setattr(detections, "MAX_OVERLAPS", 1000)
+    found = match(before, after)
+    assert (found.left.tolist(), found.right.tolist()) == (searched.left.tolist(), searched.right.tolist())
+    with pytest.raises(InputError, match="more than 1,000 pairs"):
+        match(before, after + 0.1)

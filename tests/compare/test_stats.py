@@ -56,6 +56,7 @@ def test_random_tensors_agree_with_the_definitions(seed, monkeypatch):
     monkeypatch.setattr(stats, "_IN_PLACE", int(random.integers(200, 5000)))
     monkeypatch.setattr(stats, "_COPIED", int(random.integers(20, 500)))
     monkeypatch.setattr(stats, "_WIDENED", int(random.integers(20, 200)))
+    monkeypatch.setattr(stats, "_THREADS_FROM", 3000)
     shape = tuple(random.integers(1, 14, random.integers(0, 5)))
     types = [np.float32] * 4 + [np.float64, np.float16, ml_dtypes.bfloat16, ">f4", np.int16]
     a, b = (x.astype(types[random.integers(len(types))]) for x in pair(random, shape, 50, 10 ** random.uniform(-6, 1)))

@@ -85,6 +85,8 @@ def test_cnpy_half_and_safetensors_bfloat16(read):
     assert read("x.npy", cnpy("<?2", (2,), np.float16([1, -2.5]).tobytes()))["x"].tolist() == [1, -2.5]
     brain = X.astype(ml_dtypes.bfloat16)
     assert read("a.safetensors", safetensors_bytes({"x": brain}))["x"].tobytes() == brain.tobytes()
+    with pytest.raises(InputError, match="4 bytes follow its last tensor"):
+        read("b.safetensors", safetensors_bytes({"x": brain}) + b"more")
 
 
 @pytest.mark.parametrize(

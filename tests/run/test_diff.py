@@ -187,3 +187,23 @@ def test_large_files_are_streamed_and_one_bad_element_is_found(tmp_path):
     tracemalloc.stop()
     assert "1 of 12,000,000 values are out of tolerance; [0, 1199, 9997]" in found.tensors[0].summary
     assert peak < large.nbytes / 10
+
+
+@pytest.mark.parametrize("dtype", ["u1", "i8", "f4"])
+def test_a_class_map_is_not_matched_as_rows_of_boxes(compare, dtype):
+    classes = np.random.default_rng(0).integers(9, size=(16, 16)).astype(dtype)
+    assert compare({"decode": classes}, {"decode": classes}).verdict == "pass"
+    assert compare({"decode": classes}, {"decode": classes[::-1]}).verdict == "fail"
+
+
+@pytest.mark.parametrize(("dtype", "verdict"), [("i8", "fail"), ("i4", "fail"), ("u1", "pass"), ("f4", "pass")])
+def test_token_ids_have_no_grey_levels(compare, dtype, verdict):
+    ids = np.arange(200, dtype=dtype)[None]
+    assert compare({"preprocess": ids}, {"preprocess": ids + 1}).verdict == verdict
+
+
+def test_a_misspelt_pattern_does_not_hide_behind_another(compare):
+    sides = {"engine": HEAD, "nms": ROWS}, {"engine": HEAD, "nms": ROWS[:1]}
+    assert compare(*sides, only=["engine", "decode"]).verdict == "pass"
+    with pytest.raises(InputError, match="'nsm' matches no"):
+        compare(*sides, only=["engine", "nsm"])

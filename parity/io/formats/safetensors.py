@@ -21,4 +21,6 @@ def read_safetensors(data: memoryview) -> Tensors:
         if start != position:
             raise InputError(f"is corrupt: tensor {name!r} does not begin where the one before it ends")
         tensors[name], position = view(body[start:stop], dtype_named(entry["dtype"]), entry["shape"]), stop
+    if position != len(body):
+        raise InputError(f"is too long: {len(body) - position:,} bytes follow its last tensor")
     return tensors

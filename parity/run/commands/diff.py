@@ -15,7 +15,7 @@ from parity.core.errors import InputError
 from parity.core.results import Finding, Verdict
 from parity.core.tensors import Array, TensorSpec
 from parity.io.catalogue import Catalogue, stage_in
-from parity.run.commands.diff_pairs import pair_names, selected
+from parity.run.commands.diff_pairs import check_patterns, pair_names, selected
 from parity.stages.boxes import PIXEL_TOLERANCE, SCORE_TOLERANCE, compare_rows
 
 ROW_PIXELS = {"decode": PIXEL_TOLERANCE, "nms": PIXEL_TOLERANCE, "restore": 1.0}
@@ -47,6 +47,7 @@ def diff_dumps(
 ) -> Diff:
     sides = left, right = Catalogue(reference), Catalogue(actual)
     pairs = pair_names(left, right, renames)
+    check_patterns(only, [*left.entries, *right.entries])
     partners = set(pairs.values())
     lacking = [name for name in left.entries if name not in pairs and selected(name, only)]
     extra = [name for name in right.entries if name not in partners and selected(name, only)]
@@ -132,17 +133,29 @@ def _read_pair(sides: Sequence[Catalogue], names: Sequence[str], options: DiffOp
 
 def _judge(name: str, stage: str | None, a: Array, b: Array, options: DiffOptions, compiled: bool) -> TensorDiff:
     try:
-        if options.detections or (stage in ROW_PIXELS and as_rows(a) is not None):
+        if options.detections or (stage in ROW_PIXELS and _holds_detections(a)):
             pixels = ROW_PIXELS.get(stage or "", PIXEL_TOLERANCE) if options.pixels is None else options.pixels
             found = diff_detections(a, b, pixels, SCORE_TOLERANCE if options.score is None else options.score)
             if found.status != "fail":
                 return found
             mixed_up = diff_tensors(a, b, compiled=False)
             return mixed_up if mixed_up.cause else found
-        by_levels = stage == "preprocess" and options.atol is None and options.rtol is None and a.size
+        by_levels = stage == "preprocess" and options.atol is None and options.rtol is None and _holds_pixels(a)
         return diff_tensors(a, b, options.rtol, _GREY_LEVELS * _grey_level(a) if by_levels else options.atol, compiled)
     except InputError as error:
         raise InputError(f"{name}: {error}") from None
+
+
+def _holds_detections(tensor: Array) -> bool:
+    """A U-Net's `decode` is as wide as rows with extras, but holds only whole numbers, and its order matters."""
+    if tensor.ndim > 1 and tensor.shape[-1] > 6 and tensor.size and (tensor.round() == tensor).all():
+        return False
+    return as_rows(tensor) is not None
+
+
+def _holds_pixels(tensor: Array) -> bool:
+    """Token ids and masks, in wider integers or bool, have no grey levels to be off by."""
+    return bool(tensor.size) and (tensor.dtype.kind not in "biu" or tensor.dtype.name.endswith("int8"))
 
 
 def _grey_level(image: Array) -> float:

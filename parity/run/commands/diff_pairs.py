@@ -6,6 +6,7 @@ from fnmatch import fnmatchcase
 
 from parity.core.errors import InputError, unknown
 from parity.io.catalogue import Catalogue
+from parity.io.dumps import STAGES
 from parity.io.formats.trtexec import file_safe, without_counter
 
 
@@ -26,6 +27,13 @@ def pair_names(reference: Catalogue, actual: Catalogue, renames: Mapping[str, st
 def selected(name: str, patterns: Sequence[str]) -> bool:
     """Whether a glob matches the name or whole `/`-separated parts of it. No patterns select everything."""
     return not patterns or any(fnmatchcase(f"/{name}/", f"*/{pattern.strip('/')}/*") for pattern in patterns)
+
+
+def check_patterns(patterns: Sequence[str], names: Sequence[str]) -> None:
+    """Beside a pattern that selects something, a misspelt one would go unnoticed. Any stage may be absent, though."""
+    idle = [pattern for pattern in patterns if not any(selected(name, [pattern]) for name in names)]
+    if len(idle) < len(patterns) and (misspelt := [pattern for pattern in idle if pattern and pattern not in STAGES]):
+        raise InputError(f"--only {misspelt[0]!r} matches no image, stage or tensor on either side")
 
 
 def _lone_files(*sides: Catalogue) -> bool:
