@@ -14,7 +14,7 @@ from parity.core.tensors import Sample, StageFunction, Tensors, Trace
 from parity.diagnose.causes.base import Seen
 from parity.io.out import OutFolder
 from parity.run.binding import bind_inputs, bind_outputs, require_like_slots
-from parity.run.checks.causes import check_for
+from parity.run.checks.by_stage import check_for
 from parity.run.dumper import dump_stage, dump_trace
 from parity.run.engine.check import EngineCheck
 from parity.run.engine.findings import examine_engine

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from parity.core.case import Case
 from parity.core.tensors import Sample
 from parity.diagnose.causes.base import Seen
-from parity.run.checks.causes import CauseCheck
+from parity.run.checks.rows import RowsCheck
 from parity.stages.detection import DetectionPipeline
 from parity.stages.heads import AnchorHead, DecodedHead, ObjectnessHead
 from tests.faults.deployment import Deployment, sigmoid
@@ -24,7 +24,7 @@ LATER = [fault for fault in FAULTS if fault[0] in ("decode", "nms", "restore") a
 def causes(head, span, traces, case=CASE):
     """Each of `traces` is a deployment's dumps, from the engine on."""
     pipeline = DetectionPipeline(case, (SIZE, SIZE), head)
-    check = CauseCheck(pipeline, span)
+    check = RowsCheck(pipeline, span)
     for dumps in traces:
         known = {"engine": dict(enumerate(dumps["engine"]))}
         known |= {name: {name: dumps[name]} for name in pipeline.order[2 : pipeline.order.index(span[0])]}

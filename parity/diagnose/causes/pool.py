@@ -7,7 +7,7 @@ import numpy as np
 from parity.core.tensors import Array
 from parity.stages.boxes import PIXEL_TOLERANCE, SCORE_TOLERANCE, pixel_tolerance
 
-_IDENTICAL = 1e-5
+IDENTICAL = 1e-5
 """Scores that agree to float32's rounding do so by no coincidence."""
 _STRAY = 3.0
 """Noise has a long tail: a tenth of the rows may be off by this many times the slack."""
@@ -23,6 +23,11 @@ class Slack:
     """Of the box's longer side."""
     bias: float = 0.0
     """How much of that all the boxes of an image may have in common."""
+    score_drift: float = 0.005
+    pixel_drift: float = 0.15
+    """The most that all the images' scores, or edges, may have in common."""
+    lead: float = 0.06
+    """How far above the threshold an object may be, and yet come or go."""
 
     def __bool__(self) -> bool:
         return self.score > 0
@@ -39,13 +44,13 @@ class Slack:
     @property
     def at_worst(self) -> "Slack":
         """For the odd image: on real YOLOv8n, a grey level can move one score by 0.1."""
-        return Slack(self.score + 0.09, self.pixels + 1, self.share + 0.05, self.bias)
+        return replace(self, score=self.score + 0.09, pixels=self.pixels + 1, share=self.share + 0.05)
 
 
 EXACT = Slack()
 FLOAT = Slack(0.03, 1.0, 0.03)
 """An FP16 engine, and an input that is off by a grey level."""
-COARSE = Slack(0.18, 3.0, 0.16, 0.3)
+COARSE = Slack(0.18, 3.0, 0.16, 0.3, score_drift=0.06, pixel_drift=0.6, lead=0.3)
 """A BF16, INT8 or FP8 engine."""
 
 
@@ -117,7 +122,7 @@ def find_twins(rows: Array, pool: Pool, own: Array, slack: Slack, gain: float = 
     left, right, gaps = (column[gaps <= slack.widest] for column in (left, right, gaps))
     shifts = rows[left, :4] - pool.rows[right, :4]
     off = (np.abs(shifts) / (own + noise)[left]).max(1, initial=0)
-    distance = off + gaps / (SCORE_TOLERANCE + slack.score) - (gaps < _IDENTICAL)
+    distance = off + gaps / (SCORE_TOLERANCE + slack.score) - (gaps < IDENTICAL)
     chosen, taken = np.full(len(rows), -1), set()
     for pair in np.argsort(distance, kind="stable").tolist():
         if chosen[left[pair]] < 0 and right[pair] not in taken:
@@ -126,7 +131,7 @@ def find_twins(rows: Array, pool: Pool, own: Array, slack: Slack, gain: float = 
     for row in np.flatnonzero(chosen < 0):
         # Under noise, neighbouring anchors cannot be told apart, so one may have taken another's twin.
         pairs = np.flatnonzero(left == row)
-        if not slack or not len(pairs) or gaps[pairs].min() < _IDENTICAL:
+        if not slack or not len(pairs) or gaps[pairs].min() < IDENTICAL:
             return None
         chosen[row] = pairs[distance[pairs].argmin()]
     if slack and len(rows):

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from itertools import product
 
 import numpy as np
 
@@ -22,6 +23,7 @@ class Inverse:
     gain: Array
     limit: Array | None
     causes: tuple[Cause, ...] = ()
+    tolerance: float = TOLERANCE_NETWORK_PIXELS
 
     def __call__(self, boxes: Array) -> Array:
         restored = (boxes[:, :4] - self.offset) / self.gain
@@ -29,7 +31,7 @@ class Inverse:
 
     def leeway(self, rows: Array) -> Array:
         """Whole pixels are no fault, nor is clipping to the last. A cv::Rect truncates both corner and size."""
-        own = leeway(rows, TOLERANCE_NETWORK_PIXELS / float(self.gain.min()))
+        own = leeway(rows, self.tolerance / float(self.gain.min()))
         if (rows[:, :4] % 1 == 0).all():
             return own + np.array([1, 1, 2, 2])
         return own if self.limit is None else own + (rows[:, :4] == self.limit - 1)
@@ -45,6 +47,25 @@ def right_inverses(seen: Seen) -> list[Inverse]:
     """Of the geometry that the target applied, and of the reference's: mending the first makes the second right."""
     placements = applied(seen), seen.pipeline.before.placement(seen.sample.size)  # type: ignore[attr-defined]
     return [Inverse(*by_corner(placement)) for placement in dict.fromkeys(placements)]
+
+
+def sound_inverses(seen: Seen) -> list[Inverse]:
+    """Each convention that correct code follows, the applied one first. Their number and order never vary.
+
+    The gain and the pad may be those before rounding, and an affine warp maps pixel centres, not corners.
+    """
+    found = []
+    for placement in (applied(seen), seen.pipeline.before.placement(seen.sample.size)):  # type: ignore[attr-defined]
+        offset, gain, limit = by_corner(placement)
+        canvas = np.tile(placement.canvas[::-1], 2)
+        # A side is rounded by under a pixel, so a larger difference between the two gains is a stretch.
+        even = np.full(4, (canvas / limit).min())
+        even = even if np.abs((even - gain) * limit).max() < 1 else gain
+        half = (canvas - limit * even) / 2
+        pads = [np.where(np.abs(pad - offset) <= 1, pad, offset) for pad in (half, (canvas - limit * gain) / 2)]
+        for pad, scale in product((offset, *pads, np.where(pads[0] == half, np.floor(half), offset)), (gain, even)):
+            found += [Inverse(pad, scale, limit), Inverse(pad + (scale - 1) / 2, scale, limit)]
+    return found
 
 
 def inverses(seen: Seen, pool: Pool, rows: Array, slack: Slack) -> Iterator[Inverse]:
@@ -67,7 +88,9 @@ def _shifted(seen: Seen, right: Inverse, pool: Pool, rows: Array, slack: Slack) 
         used, added = (f"{pad[0] + 0:.3g} and {pad[1] + 0:.3g}" for pad in (np.round(offset, 1), right.offset))
         message = f"on {seen.sample.name} it takes off pads of {used} (x and y), but {added} were added{more}"
         fitted = {"image": seen.sample.name, "offset": offset[:2].tolist(), "applied": right.offset[:2].tolist()}
-        return Inverse(offset, gain, right.limit, (Cause(Restore.name, "pad-offset", message, fix, fitted),))
+        # An offset that is hardly larger than what it leaves over would be absorbing some other slight fault.
+        tolerance = right.tolerance if more else min(right.tolerance, float(np.abs(offset - right.offset).max()) / 6)
+        return Inverse(offset, gain, right.limit, (Cause(Restore.name, "pad-offset", message, fix, fitted),), tolerance)
 
     spare = canvas - right.limit * right.gain
     for offset in (0 * spare, spare / 2, spare, right.offset[::-1], -right.offset):

@@ -18,7 +18,7 @@ from parity.diagnose.causes.base import Cause, Seen, distinct, dtype_cause, stal
 from parity.diagnose.causes.decode import RIGHT_BOXES, RIGHT_SCORES, STRAIGHT, Outputs, Scores, Walk, Way
 from parity.diagnose.causes.formats import MISREADS, Misread
 from parity.diagnose.causes.nms import Choice, Selection
-from parity.diagnose.causes.pool import Pool, Slack, Twins, find_twins, leeway
+from parity.diagnose.causes.pool import IDENTICAL, Pool, Slack, Twins, find_twins, leeway
 from parity.diagnose.causes.restore import Inverse, inverses, right_inverses
 from parity.stages.nms import Nms, by_score
 
@@ -113,6 +113,16 @@ def is_traceable(seen: Seen, span: Sequence[str], slack: Slack) -> bool:
     """Whether each row is a right candidate, whatever rule chose them."""
     with np.errstate(all="ignore"):
         return _Image(seen, first(seen.actual), span, slack).trace(_Values(), strict=True) is not None
+
+
+def is_noiseless(seen: Sequence[Seen], span: Sequence[str], slack: Slack) -> bool:
+    """Whether the best scores of every image are the reference's own, to float32's rounding."""
+    found = []
+    with np.errstate(all="ignore"):
+        for image in (_Image(one, first(one.actual), span, slack) for one in seen):
+            gaps = image.pool(_Values()).alike(image.rows[:_TRIED_FIRST], IDENTICAL)
+            found += np.isfinite(gaps).any(1).tolist()
+    return len(found) > 2 and all(found)
 
 
 def explain_rows(seen: Sequence[Seen], span: Sequence[str], slack: Slack) -> list[Cause] | None:

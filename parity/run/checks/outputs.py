@@ -15,7 +15,7 @@ from parity.core.tensors import Array, Tensors, all_finite, as_floats, first, to
 from parity.diagnose.causes.base import Cause, Seen, distinct, stale_cause
 from parity.diagnose.causes.engine import altered_modules, undo_mixups
 from parity.run import limits
-from parity.run.checks.causes import to_findings, unknown_cause
+from parity.run.checks.findings import to_findings, unknown_cause
 from parity.run.engine.check import EngineCheck
 from parity.run.evidence.pictures import Worst
 from parity.run.reference.network import Network

@@ -18,6 +18,7 @@ class StageCheck:
         self._meter = CpuMeter()
         self._worst: tuple[str, Comparison] | None = None
         self._images = 0
+        self._overall: str | None = None
         self._inputs = Worst[InputPair](MOST_INPUTS)
 
     def add(self, sample: Sample, given: Trace, expected: Tensors, actual: Tensors) -> Comparison:
@@ -39,10 +40,16 @@ class StageCheck:
     def compare(self, sample: Sample, given: Trace, expected: Tensors, actual: Tensors) -> Comparison:
         return self.stage.compare(expected, actual, sample, given)
 
+    def fail(self, images: list[str], problem: str) -> None:
+        """For what only these images together show."""
+        self.failed, self._overall = list(dict.fromkeys([*self.failed, *images])), problem
+
     def result(self) -> StageResult:
         status: Status = "fail" if self.failed else "pass"
         if self._worst is None:
             status, summary = "error", f"no {self.pipeline.unit} on either side, so nothing was compared"
+        elif self._overall:
+            summary = self._overall
         elif self.failed:
             name, worst = self._worst
             summary = f"wrong on {len(self.failed)} of {self._images} images; on {name}: {worst.problem}"

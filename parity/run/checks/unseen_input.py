@@ -17,8 +17,9 @@ from parity.diagnose.causes.pool import COARSE, FLOAT
 from parity.diagnose.causes.recipe import Recipe
 from parity.diagnose.causes.unseen import Guess, Search
 from parity.run import limits
-from parity.run.checks.causes import has_rows, loss_of
+from parity.run.checks.causes import loss_of
 from parity.run.checks.outputs import error_of
+from parity.run.checks.rows import has_rows
 from parity.run.evidence.pictures import Worst
 from parity.run.reference.network import Network
 from parity.stages.preprocess import Preprocess

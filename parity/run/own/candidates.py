@@ -14,7 +14,8 @@ from parity.core.tensors import Sample, StageFunction, Tensors, Trace, as_floats
 from parity.diagnose.causes.base import Seen
 from parity.io.code import load_object
 from parity.io.out import OutFolder
-from parity.run.checks.causes import InputCheck, check_for
+from parity.run.checks.by_stage import check_for
+from parity.run.checks.inputs import InputCheck
 from parity.run.checks.outputs import OutputsCheck, error_of
 from parity.run.dumper import dump_stage
 from parity.run.own.record import Check, Record, declared_precision

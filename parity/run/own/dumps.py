@@ -15,8 +15,12 @@ from parity.diagnose.causes.pool import EXACT
 from parity.diagnose.causes.unseen import Guess
 from parity.io.dumps import DumpFolder
 from parity.io.samples import Samples
-from parity.run.checks.causes import OF_CHOICE, CauseCheck, InputCheck, has_rows, to_findings, unknown_cause
+from parity.run.checks.by_stage import check_for
+from parity.run.checks.causes import CauseCheck
+from parity.run.checks.findings import to_findings
+from parity.run.checks.inputs import InputCheck
 from parity.run.checks.outputs import OutputsCheck, error_of
+from parity.run.checks.rows import OF_CHOICE, has_rows
 from parity.run.checks.unseen_input import Distances, guess_input
 from parity.run.limits import FLOOR
 from parity.run.own.record import Check, Record, declared_precision
@@ -100,11 +104,9 @@ class _Inquiry:
     def _check(self, span: list[str]) -> Check:
         if span[-1] == "engine":
             return OutputsCheck(self.network, span, declared_precision(self.reference.case))
-        if isinstance(self.reference.pipeline.stages[span[-1]], Preprocess):
-            return InputCheck(self.network, decodes=True)
         reads_outputs = "engine" in span or isinstance(self.reference.pipeline.stages[span[-1]], Masks)
         uncertain = reads_outputs and "engine" not in self.dumped
-        return CauseCheck(self.reference.pipeline, span, self.distances.slack if uncertain else EXACT)
+        return check_for(self.network, span, self.distances.slack if uncertain else EXACT, decodes=True)
 
     def _read(self, sample: Sample, name: str, right: Tensors, pipeline: Pipeline | None = None) -> Tensors:
         stage = (pipeline or self.reference.pipeline).stages.get(name)
@@ -191,7 +193,7 @@ class _Inquiry:
                 record.results[last] = StageResult(name=last, status="skip", summary=f"not judged: {self._excuse}")
                 continue
             findings = check.findings(self.name)
-            if check.span == self.distances.span and last != "engine":
+            if check.span == self.distances.span and isinstance(check, CauseCheck):
                 findings = self._against_noise(check, findings)
             record.add_check(check, findings)
         if self._guessed:
@@ -201,9 +203,9 @@ class _Inquiry:
         if pipeline.before.name not in self.dumped and len(pipeline.after) and not record.findings:
             record.target.notes.append("preprocess was not dumped, so a slight fault there may pass for noise")
 
-    def _against_noise(self, check: Check, findings: list[Finding]) -> list[Finding]:
+    def _against_noise(self, check: CauseCheck, findings: list[Finding]) -> list[Finding]:
         """A rule of choice that is fitted to boxes which are themselves off would be a wrong blame."""
         if any(finding.cause not in OF_CHOICE for finding in findings) or not (far := self.distances.too_far()):
             return findings
-        cause = unknown_cause(check.span, far)
+        cause = check.unknown(far)
         return to_findings(self.name, [cause], self.reference.pipeline, check.agreement, check.failed, check.span)

@@ -6,7 +6,8 @@ from parity.core.case import Case, Precision
 from parity.core.errors import InputError
 from parity.core.results import Agreement, Finding, ImageResult, StageResult, Status, Target, worst
 from parity.core.tensors import Sample, Trace
-from parity.run.checks.causes import CauseCheck, InputCheck
+from parity.run.checks.causes import CauseCheck
+from parity.run.checks.inputs import InputCheck
 from parity.run.checks.outputs import OutputsCheck
 from parity.run.evidence.images import Gallery
 from parity.run.plan import TargetPlan

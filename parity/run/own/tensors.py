@@ -6,7 +6,7 @@ from parity.core.errors import InputError
 from parity.core.tensors import Array, Tensors, TensorSpec, first, specs_of
 from parity.core.words import shapes_text
 from parity.run.binding import laid_out
-from parity.run.checks.causes import has_rows
+from parity.run.checks.rows import has_rows
 from parity.stages.base import Stage
 from parity.stages.classes import TopFive
 from parity.stages.masks import Masks
