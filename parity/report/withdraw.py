@@ -3,6 +3,7 @@
 from argparse import ArgumentParser
 from collections.abc import Sequence
 from contextlib import suppress
+from pathlib import Path
 
 from parity.core.errors import ParityError
 from parity.core.results import Results
@@ -10,28 +11,25 @@ from parity.io.out import OutFolder
 from parity.report.diff_html import withdraw_diff
 from parity.report.publish import publish, publishing
 from parity.report.publish_gate import summarising
-from parity.run.job import Job
 
 
 def withdraw(command: str, words: Sequence[str]) -> None:
-    """Touches only a folder in which Parity wrote the results, and which no run holds."""
-    if {"-h", "--help"} & set(words):
-        return
+    """Only from a folder that `--out` names: with a mistyped `--model` or `--out`, the default is another run's."""
     parser = ArgumentParser(add_help=False, allow_abbrev=False)
-    for flag in ("--model", "--images", "--out"):  # What decides the folder. With `?`, nothing can fail to parse.
-        parser.add_argument(flag, nargs="?")
-    job = Job.of(**vars(parser.parse_known_args(words)[0]))
+    parser.add_argument("--out", nargs="?")  # With `?`, nothing can fail to parse.
+    if not (named := parser.parse_known_args(words)[0].out) or {"-h", "--help"} & set(words):
+        return
+    folder = Path(named).expanduser()
     with suppress(ParityError, OSError):  # The error in the command line is the one to tell.
-        out = OutFolder(job.out)
-        if not out.holds("results.json", job.out):
+        out = OutFolder(folder)
+        if not out.holds("results.json", folder):
             return
         if command == "diff":
-            if job.options.get("out"):  # It has no default folder.
-                withdraw_diff(job.out)
+            withdraw_diff(folder)
             return
-        results = Results(verdict="error", case=job.name, reason="the command line did not parse")
-        with publishing(job.out, job.name):
-            if command == "gate" and out.holds("junit.xml", job.out):
-                with summarising(job.out) as summarise:
+        results = Results(verdict="error", reason="the command line did not parse")
+        with publishing(folder, ""):
+            if command == "gate" and out.holds("junit.xml", folder):
+                with summarising(folder) as summarise:
                     summarise(results)
-            publish(results, job.out)
+            publish(results, folder)

@@ -28,10 +28,8 @@ def passed(folder):
     [
         (parity, "run --limt 3 --out out", "out"),
         (parity, "repair --out=out --max-drop much", "out"),
-        (parity, "layers --model unet --top", "reports/unet"),
         (pytest_front, "parity --limt 3 --out out", "out"),
         (pytest_front, "parity --limit few --parity-out=out", "out"),
-        (pytest_front, "parity --model unet --images", "reports/unet"),
         (pytest_front, "parity --precision fp17 --out out", "out"),
         (pytest_front, "parity --images absent --backend onnxruntime --out out", "out"),
         (pytest_front, "parity -k no_such_check --out out", "out"),
@@ -59,8 +57,8 @@ def test_a_diff_withdraws_only_the_folder_that_it_names():
     assert api.load_results(default).verdict == "pass"
 
 
-@pytest.mark.parametrize("line", ["", "run -h", "run --help", "report", "gat"])
-def test_asking_for_help_withdraws_nothing(line):
+@pytest.mark.parametrize("line", ["", "run -h", "run --help", "report", "gat", "run --modle unet", "run --ot out"])
+def test_a_folder_that_was_not_named_is_left_alone(line):
     out = passed("reports/yolov8")
     parity(*line.split())
     assert api.load_results(out).verdict == "pass"
