@@ -17,9 +17,10 @@ from functools import cached_property
 
 from msgspec import Struct
 
+from parity.graph.constants import changes_only_precision
 from parity.graph.fingerprints import Fingerprint, distances
 from parity.graph.model import WEIGHTED, Graph
-from parity.graph.units import Difference, Unit, as_consumed, changes_only_precision, signature, units
+from parity.graph.units import Difference, Unit, as_consumed, signature, units
 
 _SAME_VALUES = 1e-3
 _SIMILAR = 0.3

@@ -9,6 +9,7 @@ import torch
 from onnx import helper, numpy_helper
 
 from parity import api
+from parity.backends import base
 from parity.backends.onnxruntime import OnnxRuntimeEngine
 from parity.core.case import ExportSettings
 from parity.graph.convert import to_float_type
@@ -154,6 +155,8 @@ def test_tf32_does_not_excuse_changed_weights(model, options, tmp_path, uses_tf3
             return True
 
     class Engine(OnnxRuntimeEngine):
+        stream = base.Engine.stream
+
         def probe(self, tensors):
             def run(feeds):
                 seen = {}

@@ -10,9 +10,9 @@ import numpy as np
 from onnx import numpy_helper
 
 from parity.core.tensors import Array, DeviceArray, to_numpy
+from parity.graph.constants import stored
 from parity.graph.model import WEIGHTED, Graph, drop_unused
 from parity.graph.pairing import Pair
-from parity.graph.units import stored
 
 _WIDESPREAD = 0.25
 """A pass of bias correction moves at least this share of the layers."""

@@ -43,7 +43,7 @@ def pair_with_reference(reference: Reference, graph: Graph) -> list[Pair]:
         theirs = graph_fingerprints(reference.graph, reference.graph_feeds(reference.example))
         return theirs, graph_fingerprints(unrounded, bind_inputs(reference, unrounded.inputs, reference.example))
 
-    code = cache.code("parity.graph.pairing", "parity.graph.units")
+    code = cache.code("parity.graph.pairing", "parity.graph.units", "parity.graph.constants")
     key = cache.digest(reference.graph.digest, graph.digest, code, *reference.example.values())
     return cache.value("pairs", key, list[Pair], lambda: pair_graphs(reference.graph, graph, fingerprints))
 
