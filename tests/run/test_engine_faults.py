@@ -134,3 +134,18 @@ def test_a_transposed_output_and_a_fixed_batch_are_no_fault(reference, check):
     module = torch.nn.Sequential(reference.module, Rows()).eval()
     results = check(export(module, feeds, ["rows"], ExportSettings()).model)
     assert (results.verdict, results.reason) == ("pass", "")
+
+
+def test_layers_allows_a_network_what_it_makes_of_any_rounding(tmp_path):
+    class Amplifier(torch.nn.Module):
+        def forward(self, x):
+            return (x + 256) - 256  # FP16 has steps of 0.25 there.
+
+    np.savez(tmp_path / "a.npz", x=np.random.default_rng(0).normal(size=(1, 500)).astype(np.float32))
+    options = {"weights": Amplifier(), "images": tmp_path / "a.npz", "precision": "fp16", "out": tmp_path / "out"}
+    results = api.layers(isolate=False, **options)
+    ((error, limit),) = [
+        (s.relative_error, x.limits[part]) for x in results.targets[0].stages for part, s in x.isolated.items()
+    ]
+    assert results.verdict == "pass"
+    assert 0.05 < error < limit < 0.4

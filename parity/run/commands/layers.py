@@ -6,12 +6,14 @@ from functools import partial
 from parity.core.case import Precision
 from parity.core.errors import InputError, UnsupportedError
 from parity.core.results import Finding, Results, StageResult
+from parity.core.stats import Stats
 from parity.io.out import OutFolder
 from parity.run.engine.findings import record_layers
 from parity.run.execute import Run
 from parity.run.job import Job
 from parity.run.layers.findings import layer_findings
 from parity.run.layers.table import compare_layers
+from parity.run.limits import MARGIN, finite_error, yardstick
 from parity.run.plan import TargetPlan
 from parity.run.reference.model import Reference
 from parity.run.target import Outcome, open_target
@@ -43,17 +45,26 @@ def check_layers(reference: Reference, plan: TargetPlan, out: OutFolder, isolate
         raise UnsupportedError("its layers cannot be read")
     table = compare_layers(reference, engine, isolate)
     findings = layer_findings(plan.name, table)
-    limit = GROSS_ERROR[engine.loosest_precision]
-    part, stats = max(table.parts.items(), key=lambda entry: entry[1].relative_error)
-    summary = f"error in {part} is {stats.relative_error:.2g} of the signal (limit {limit:g})"
+    limits = _limits(reference, table.parts, engine.loosest_precision, explained=bool(findings))
+    part, stats = max(table.parts.items(), key=lambda entry: entry[1].relative_error / limits[entry[0]])
+    limit = limits[part]
+    summary = f"error in {part} is {stats.relative_error:.2g} of the signal (limit {limit:.2g})"
     if not findings and stats.relative_error > limit:
         findings = [Finding(target=plan.name, stage="engine", message=summary, fix="`parity run` looks for the cause.")]
     target.status = "fail" if findings else "pass" if table.layers else "error"
     target.reason = "" if table.layers else "no layer could be paired with the reference's"
-    limits = dict.fromkeys(table.parts, limit)
     target.stages = [
         StageResult(name="engine", status=target.status, summary=summary, isolated=table.parts, limits=limits)
     ]
     target.notes += [*engine.notes, f"only tensors were compared; `parity run` judges the {reference.pipeline.unit}"]
     record_layers(reference, table, findings, target, out, more=bool(findings))
     return Outcome(target, findings)
+
+
+def _limits(reference: Reference, parts: dict[str, Stats], precision: Precision, explained: bool) -> dict[str, float]:
+    """Some networks amplify any rounding. Emulating it takes a while, so that is done only before a bare failure."""
+    gross, most = GROSS_ERROR[precision], max(GROSS_ERROR.values())
+    if explained or not gross < max(stats.relative_error for stats in parts.values()) <= most:
+        return dict.fromkeys(parts, gross)
+    healthy = yardstick(reference, precision).parts
+    return {name: min(max(gross, MARGIN * finite_error(healthy.get(name))), most) for name in parts}
