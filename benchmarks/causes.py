@@ -13,9 +13,10 @@ from pathlib import Path
 
 import numpy as np
 
-from tests.faults.suite import FAULTS, HARMLESS, STAGES, Rig, scenes
+from tests.faults.ports import SLIPS
+from tests.faults.suite import FAULTS, HARMLESS, STAGES, Rig, differ, named, scenes
 
-PARTS = ("all", "pairs", "single", "final", "harmless")
+PARTS = ("all", "pairs", "single", "final", "slips", "harmless")
 
 
 def make_rig(folder, data, count, size):
@@ -47,6 +48,20 @@ def trials(rng, options):
             yield "pairs", pair, STAGES
 
 
+def slips(rig):
+    """For each slip that leaves a mark, and each choice of dumps: a row of the table."""
+    for name, slip in SLIPS.items():
+        if not differ(dumps := slip.dumps(rig), rig.dumps(), "restore"):
+            continue
+        for part, stages in (("slips, all", STAGES), ("slips, final", ("restore",))):
+            started = time.process_time()
+            found = named(rig.check(dumps, stages))
+            placed, wrong = {stage for stage, _ in found} == {slip.stage}, not slip.describes(found)
+            if wrong or not found:
+                print(f"{part}: {name} gave {found or 'a pass'}", flush=True)
+            yield part, (placed, placed and not wrong, wrong, not found, time.process_time() - started)
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--data", type=Path)
@@ -71,6 +86,8 @@ def main():
                         f"{part}: {faults} {switches} gave {sorted(trial.found) or trial.results.reason or 'a pass'}",
                         flush=True,
                     )
+        for part, row in slips(rig) if "slips" in options.parts else ():
+            scores[part].append(row)
         alarms = []
         for name, switches in HARMLESS.items() if "harmless" in options.parts else ():
             for stages in (STAGES, ("engine",), ("decode",), ("nms",), ("restore",), ("engine", "restore")):

@@ -39,7 +39,7 @@ def one_sided(values: Array, floor: Array | float, weights: Array) -> bool:
     Each counts for its weight, and NaN for nothing. The tenth at each end is pulled in, since noise has a long tail.
     """
     known = np.isfinite(values)
-    values, floor, weights = values[known], np.broadcast_to(floor, known.shape)[known], weights[known]
+    values, floor, weights = (array[known] for array in np.broadcast_arrays(values, floor, weights))
     if len(values) < 3:
         return False
     values = np.clip(values, *np.sort(values)[[len(values) // 10, -1 - len(values) // 10]])

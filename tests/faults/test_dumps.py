@@ -29,6 +29,11 @@ def test_several_faults_come_in_pipeline_order(rig):
     ]
 
 
+def test_a_crop_that_is_off_centre_too(rig):
+    results = rig.check(rig.dumps(fit="crop", position=0), STAGES[:1])
+    assert named(results) == [("preprocess", "stretch"), ("preprocess", "pad-position")]
+
+
 def test_halves_saved_as_integers_hide_no_other_fault(rig):
     results = rig.check(rig.dumps(half_as_uint16="preprocess", interleaved=True), STAGES[:2])
     assert named(results) == [("preprocess", "memory-layout"), ("preprocess", "buffer-dtype")]

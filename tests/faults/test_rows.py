@@ -123,3 +123,11 @@ def test_objectness_dropped_from_decoded_rows_with_another_default_threshold():
     case = replace(CASE, decode=replace(CASE.decode, score_threshold=0.5))
     (finding,) = causes(ObjectnessHead((output.shape,)), ["decode"], [{"engine": [output], "decode": rows}], case)
     assert "objectness is dropped" in finding.message
+
+
+def test_two_rules_that_fit_equally_are_not_told_apart():
+    """One box is lost from each image: to a cap of 2, or to a threshold of 0.5."""
+    rows = np.float32([[30 * i, 0, 30 * i + 9, 9, score, 0] for i, score in enumerate((0.9, 0.56, 0.44))])
+    (finding,) = causes(DecodedHead(((1, 7, 200),)), ["nms"], [{"engine": [], "decode": rows, "nms": rows[:2]}])
+    assert finding.cause == "unknown"
+    assert set(finding.evidence["rivals"]) == {"max-detections", "score-threshold"}

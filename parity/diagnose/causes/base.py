@@ -20,6 +20,11 @@ class Cause:
     fix: str = ""
     fitted: dict[str, Any] = field(default_factory=dict)
 
+    @property
+    def explains(self) -> bool:
+        """It is named, or is one of several that fit."""
+        return self.name != "unknown" or "rivals" in self.fitted
+
 
 @dataclass(frozen=True)
 class Seen:

@@ -153,7 +153,8 @@ def scorings(head: Head) -> Iterator[Way[Scores]]:
     elif head.classes > 1:
         fix = "This head has no objectness: the class scores follow the box, and the best of them is the score."
         causes = _formula("class 0 is read as an objectness, as if this were YOLOv5", fix)
-        yield way(lambda o: o.dense()[1][:, 1:] * o.dense()[1][:, :1], causes)
+        yield (invented := way(lambda o: o.dense()[1][:, 1:] * o.dense()[1][:, :1], causes))
+        yield way(lambda o: sigmoid(invented.do(o).table), causes + twice)
         yield way(
             lambda o: o.dense()[1][:, 1:],
             _formula("class 0 is skipped as an objectness, so classes are off by one", fix),

@@ -4,6 +4,7 @@ Noise falls on both sides of the right value, and it does not make a confident d
 """
 
 from dataclasses import dataclass
+from itertools import product
 
 import numpy as np
 
@@ -11,16 +12,16 @@ from parity.compare.detections import SAME_OBJECT_IOU, Matches, iou, match
 from parity.core.tensors import Array, first
 from parity.core.words import some
 from parity.diagnose.causes.base import Seen
-from parity.diagnose.causes.pool import Slack
+from parity.diagnose.causes.pool import IDENTICAL, Slack
 from parity.diagnose.causes.restore import right_inverses, sound_inverses
 from parity.diagnose.chance import INDEPENDENT, one_sided
-from parity.stages.boxes import SCORE_TOLERANCE
 from parity.stages.decode import Decode
 from parity.stages.detection import DetectionPipeline
 from parity.stages.nms import Nms, by_score, greedy
 from parity.stages.restore import Restore
 
 _EDGES = ("left", "top", "right", "bottom")
+_TOGETHER = ([0, 2], [1, 3], [0], [1], [2], [3])
 _WHOLE = np.array([[-0.5, -0.5, -1, -1], [0, 0, 0.5, 0.5]])
 """The least and the most that corners move on average when they are rounded, truncated, or put in a cv::Rect."""
 _LEAST_PIXELS = 0.25
@@ -42,8 +43,8 @@ class _Image:
     lost: Array
     new: Array
     """How far above the threshold each object is that the other side has no box for."""
-    same_best: bool
-    """The best score is the reference's, wherever its box lies."""
+    best_gap: float
+    """Between the two sides' best scores."""
 
 
 class Drift:
@@ -74,7 +75,7 @@ class Drift:
             reclassified=int((right[:, 5] != own[:, 5]).sum()),
             lost=_alone(matches.lost, got) - threshold,
             new=_alone(matches.new, matches.reference) - threshold,
-            same_best=bool(len(wanted) and len(got) and abs(wanted[0, 4] - got[0, 4]) <= 2 * SCORE_TOLERANCE),
+            best_gap=abs(float(wanted[:, 4].max(initial=threshold) - np.nan_to_num(got[:, 4]).max(initial=threshold))),
         )
         self._images.append(image)
 
@@ -90,11 +91,12 @@ class Drift:
     def _scores(self) -> Array:
         return np.concatenate([image.scores for image in self._images])
 
-    @property
-    def paired(self) -> list[str]:
-        return [image.name for image in self._images if len(image.scores)]
+    def of_values(self) -> tuple[list[str], str] | None:
+        """The images and the evidence, if scores or boxes are off one way."""
+        evidence = "; ".join(filter(None, (self._of_scores(), self._of_boxes())))
+        return ([image.name for image in self._images if len(image.scores)], evidence) if evidence else None
 
-    def of_scores(self) -> str | None:
+    def _of_scores(self) -> str | None:
         """A shift or a scale that the scores have in common."""
         wanted, got = self._scores.T
         for sign, words in ((-1, "lower"), (1, "higher")):
@@ -104,28 +106,29 @@ class Drift:
                 return f"its {len(gaps)} matched scores are {words} than the reference's by {by}, all one way"
         return None
 
-    def of_boxes(self) -> str | None:
+    def _of_boxes(self) -> str | None:
         """A shift that an edge of the boxes has in common, under every sound way to restore them."""
         shifts = np.concatenate([image.shifts for image in self._images], 1)
         gain, whole = (self._each([getattr(image, name) for image in self._images]) for name in ("gain", "whole"))
         floor, weights = np.maximum(self.slack.pixel_drift / gain, _LEAST_PIXELS), self._weights
 
-        def drifts(variant: Array, edge: int) -> bool:
-            return any(
-                one_sided(sign * (variant[:, edge] - whole * allowed) * unit, floor * unit, weights)
-                for sign, allowed in zip((-1, 1), _WHOLE[:, edge], strict=True)
-                for unit in (1.0, gain)
-            )
+        def drifts(variant: Array, edges: list[int]) -> bool:
+            for (sign, allowed), unit in product(zip((-1, 1), _WHOLE, strict=True), (1.0, gain)):
+                values = sign * (variant.T[edges] - np.outer(allowed[edges], whole)) * unit
+                if one_sided(values, floor * unit, weights):
+                    return True
+            return False
 
-        if not all(any(drifts(variant, edge) for edge in range(4)) for variant in shifts):
+        if not all(any(drifts(variant, edges) for edges in _TOGETHER) for variant in shifts):
             return None
-        edges = [f"{_EDGES[i]} {np.nanmedian(shifts[0, :, i]):+.1f}" for i in range(4) if drifts(shifts[0], i)]
-        return f"the edges of its {len(gain)} matched boxes are off all one way, in pixels: {', '.join(edges)}"
+        usual = np.ma.median(np.ma.masked_invalid(shifts[0]), 0).filled(0).round(1) + 0.0
+        edges = ", ".join(f"{edge} {shift:+.1f}" for edge, shift in zip(_EDGES, usual, strict=True))
+        return f"its {len(gain)} matched boxes are off all one way, in pixels: {edges}"
 
-    def of_objects(self) -> tuple[str, list[str]] | None:
-        """Objects that come or go by more than the noise of the other scores explains, and their images."""
+    def of_objects(self) -> tuple[list[str], str] | None:
+        """The same, if objects come or go by more than the noise of the other scores explains."""
         gaps = np.abs(np.diff(self._scores)).ravel()
-        most = max(self.slack.lead, min(2 * gaps.max(initial=0), 3 * self.slack.lead))
+        most = max(self.slack.lead, min(1.5 * gaps.max(initial=0), 3 * self.slack.lead))
         power = float(np.square(gaps).sum()) / max(len(gaps), 1)
 
         def gone(leads: Array, image: _Image) -> bool:
@@ -134,23 +137,27 @@ class Drift:
 
         for side, words in (("lost", "lacks"), ("new", "adds")):
             if names := [image.name for image in self._images if gone(getattr(image, side), image)]:
-                return f"on {some(names)} it {words} objects that are too far above the threshold for noise", names
+                return names, f"on {some(names)} it {words} objects that are too far above the threshold for noise"
         return None
 
     def suspect(self, span: tuple[str, ...]) -> str:
         """The likeliest stage of `span` for a fault that no convention reproduces, from what it leaves intact."""
-        scores, decode = self._scores, "decode" if "decode" in span else span[0]
-        if not any(len(image.scores) or len(image.new) for image in self._images):
+        decode, gaps = Decode.name if Decode.name in span else span[0], np.abs(np.diff(self._scores))
+        images = [image for image in self._images if len(image.scores) or len(image.new)]
+        if not images:
             return decode  # The last stage that drops boxes whatever else is near them.
-        if len(scores) and 2 * sum(image.reclassified for image in self._images) > len(scores):
-            return decode if self._boxes_intact() else span[0]
-        if all(image.same_best for image in self._images if len(image.scores) or len(image.new)):
-            return span[-1]
-        if not len(scores):
+        paired = len(gaps) > sum(len(image.new) for image in images)
+        intact = paired and self._boxes_intact()
+        if 2 * sum(image.reclassified for image in images) > len(gaps) or self._of_scores():
+            return decode if intact else span[0]
+        # Boxes that a later stage has moved may be paired wrongly or not at all, but the best score stays the best.
+        if np.quantile(gaps if intact else [image.best_gap for image in images], 0.75) > self.slack.typical:
             return span[0]
-        if np.quantile(np.abs(np.diff(scores)), 0.75) <= 2 * SCORE_TOLERANCE:
+        if not paired or self._of_boxes():
             return span[-1]
-        return decode if self._boxes_intact() else span[0]
+        if not intact and np.median(gaps) > IDENTICAL:  # Boxes that scatter come from the network.
+            return span[0]
+        return Nms.name if Nms.name in span and intact else span[-1]
 
     def _boxes_intact(self) -> bool:
         """As far as FP16 and whole pixels let one see."""

@@ -6,7 +6,7 @@ noise cannot set off a chain of differences.
 """
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from itertools import product
 from typing import NamedTuple
@@ -16,14 +16,15 @@ import numpy as np
 from parity.compare.detections import iou
 from parity.core.case import NmsSettings
 from parity.core.tensors import Array
+from parity.diagnose.causes import odds
 from parity.diagnose.causes.base import Cause
 from parity.diagnose.causes.formats import MISREADS
+from parity.diagnose.causes.odds import Rule
 from parity.diagnose.causes.pool import Pool, Slack, Twins
 from parity.stages.boxes import SCORE_TOLERANCE
 from parity.stages.nms import IOU_TOLERANCE, Nms
 
 _MOST_KEPT = 3000
-_ODD = 1.4
 _EXACT = 3e-5
 """Scores that agree this well came from the same input in FP32."""
 
@@ -67,8 +68,8 @@ def _overlap(a: Array, b: Array, plus: float = 0, clamp: bool = True, smaller: b
 class _Measure(NamedTuple):
     overlap: Callable[[Array, Array], Array]
     causes: tuple[Cause, ...] = ()
-    rarity: float = 0.0
-    """Orders explanations that fit equally: each cause counts 1, and an unusual one a little more."""
+    odds: float = 1.0
+    """Against the right one. These are estimates, and only their rough sizes matter."""
 
 
 def _measures() -> Iterator[_Measure]:
@@ -78,19 +79,21 @@ def _measures() -> Iterator[_Measure]:
         "the overlap is not clamped at 0, so far diagonal boxes suppress",
     )
     yield _Measure(iou)
-    for words, options, rarity in (
-        (unclamped, {"clamp": False}, 1.1),
-        (plus, {"plus": 1}, 1.15),
-        (f"{plus}, and {unclamped}", {"plus": 1, "clamp": False}, 1.5),
-        ("the overlap is divided by the smaller box, not by the union", {"smaller": True}, 1.6),
+    for words, options, likely in (
+        (unclamped, {"clamp": False}, 0.03),
+        (plus, {"plus": 1}, 0.04),
+        (f"{plus}, and {unclamped}", {"plus": 1, "clamp": False}, 0.003),
+        ("the overlap is divided by the smaller box, not by the union", {"smaller": True}, 0.003),
     ):
-        yield _Measure(partial(_overlap, **options), (Cause(Nms.name, "iou-formula", words, fix),), rarity)
+        yield _Measure(partial(_overlap, **options), (Cause(Nms.name, "iou-formula", words, fix),), likely)
     for misread in MISREADS[:6]:
 
         def overlap(a: Array, b: Array, apply: Callable[[Array], Array] = misread.apply) -> Array:
             return _overlap(apply(a[:, 0])[:, None], apply(b))
 
-        yield _Measure(overlap, (misread.cause(Nms.name, "in the overlap, "),), _ODD)
+        # cv::dnn::NMSBoxes takes left, top and size, and is often given corners.
+        likely = 0.009 if misread.words.endswith("corners are taken for left, top and size") else 0.001
+        yield _Measure(overlap, (misread.cause(Nms.name, "in the overlap, "),), likely)
 
 
 class _Tail(NamedTuple):
@@ -98,7 +101,7 @@ class _Tail(NamedTuple):
 
     excused: list[Array]
     causes: tuple[Cause, ...] = ()
-    rarity: float = 0.0
+    odds: float = 1.0
 
 
 class Selection:
@@ -126,52 +129,62 @@ class Selection:
         return low <= self.settings.iou_threshold < high
 
     def explain(self) -> list[Cause] | None:
-        """The fewest causes under which exactly these boxes come out; `None` if there are none."""
+        """The likeliest causes under which exactly these boxes come out; `None` if there are none."""
         if self.is_right():
             return []
         if not any(len(choice.kept) for choice in self.choices):  # Too many faults give nothing at all.
             return None
         tails = list(self._tails())
         if self.settings is None:
-            fitting = [(t.rarity, t.causes) for t in tails if all(excused.all() for excused in t.excused)]
+            rules = [
+                Rule(tail.causes, self._odds(tail, [np.ones_like(out) for out in tail.excused]))
+                for tail in tails
+                if all(excused.all() for excused in tail.excused)
+            ]
         else:
-            fitting = list(self._rules(self.settings, tails)) if tails else []
-        if not fitting:
-            return None
-        (least, best), *others = sorted(fitting, key=lambda entry: entry[0])
-        causes, names = list(best), {cause.name for cause in best}
-        rivals = {cause.name for rarity, found in others if rarity < least + 0.4 for cause in found} - names
-        if rivals:
-            more = f" (these images would fit {' or '.join(sorted(rivals))} too)"
-            causes[-1] = replace(causes[-1], message=causes[-1].message + more)
-        if self.settings and all(excused.all() for excused in tails[0].excused):
-            causes[-1] = replace(
-                causes[-1], message=f"nothing is suppressed, as if NMS were skipped, or {causes[-1].message}"
-            )
-        return causes
+            rules = list(self._rules(self.settings, tails))
+        boxes = sum(len(choice.kept) for choice in self.choices)
+        rules = [rule for rule in rules if odds.credible(rule, boxes)]
+        return odds.likeliest(rules, Nms.name if self.settings else self.stage) if rules else None
 
-    def _rules(self, settings: NmsSettings, tails: list[_Tail]) -> Iterator[tuple[float, tuple[Cause, ...]]]:
+    def _rules(self, settings: NmsSettings, tails: list[_Tail]) -> Iterator[Rule]:
         agnostic, wanted = settings.class_agnostic, settings.iou_threshold
+        if not tails[0].causes and all(excused.all() for excused in tails[0].excused):
+            fix = "Check that NMS runs, that its IoU is no integer division, and that the union leaves out the overlap."
+            yield Rule((Cause(Nms.name, "unknown", "nothing is suppressed", fix, {"rivals": []}),), 0.05)
         words = "boxes suppress only their own class" if agnostic else "boxes of different classes suppress each other"
         fix = "Compare boxes whatever their class." if agnostic else "Compare only boxes of the same class."
-        mixed, best = (Cause(Nms.name, "class-agnostic", words, fix),), np.inf
+        mixed, best = (Cause(Nms.name, "class-agnostic", words, fix),), 0.0
         for measure, other in product(_measures(), (False, True)):
-            if measure.rarity + other >= best + 0.4:
+            prior, rare = measure.odds * (0.1 if other else 1), measure.odds < odds.RARE
+            if prior < best / 100:
                 continue
             overlaps = self._overlaps(measure.overlap, agnostic != other, tails[0])
             for tail in tails:
                 low, high = self._range(overlaps, tail)
-                rarity, causes = measure.rarity + other + tail.rarity, (*tail.causes, *measure.causes, *mixed * other)
                 if max(low, 0) >= min(high, 1.01):
                     continue
-                if not low <= wanted < high:
-                    cause, usual = _threshold_cause(max(low, 0), min(high, 1), wanted, self.iou_hair)
-                    # An odd overlap with a free threshold, and classes mixed too, fits nearly any set by chance.
-                    if measure.rarity >= _ODD and (other or not usual):
+                causes, fits = (*tail.causes, *measure.causes, *mixed * other), low <= wanted < high
+                likely = prior * self._odds(tail, [most <= (wanted if fits else low) for _, most in overlaps])
+                if not fits:
+                    share = odds.iou_threshold(low, high)
+                    # A rare overlap with a free threshold, and classes mixed too, fits nearly any set by chance.
+                    if rare and (other or share < odds.RARE / 2):
                         continue
-                    rarity, causes = rarity + (1.2 if usual else 1.7), (*causes, cause)
-                best = min(best, rarity)
-                yield rarity, causes
+                    causes, likely = (*causes, _threshold_cause(max(low, 0), min(high, 1), wanted)), likely * share
+                best = max(best, likely)
+                yield Rule(causes, likely, rare)
+
+    def _odds(self, tail: _Tail, unsuppressed: list[Array]) -> float:
+        """A score threshold lies between the weakest box that is kept and the next that nothing else removes."""
+        if not any(cause.name == "score-threshold" for cause in tail.causes):
+            return tail.odds
+        weakest = min(choice.weakest for choice in self.choices)
+        free = np.concatenate(
+            [c.pool.rows[c.dropped[own], 4] for c, own in zip(self.choices, unsuppressed, strict=True)]
+        )
+        low = free[free < weakest].max(initial=0)
+        return tail.odds * odds.score_threshold(low - self.hair, weakest + self.hair)
 
     def _overlaps(
         self, overlap: Callable[[Array, Array], Array], agnostic: bool, tail: _Tail
@@ -213,23 +226,25 @@ class Selection:
             pairs = zip(choices, scores, strict=True)
             return [(row <= choice.weakest + self.hair) & (len(choice.kept) >= cap) for choice, row in pairs]
 
-        raised = _Tail(under(weakest), (_score_cause(self.stage, weakest, wanted),), 1.35 if wanted is None else 1.05)
+        raised = _Tail(under(weakest), (_score_cause(self.stage, weakest, wanted),), 0.2 if wanted is None else 1.0)
         lowered = wanted is not None and weakest < wanted - self.hair
         floors = [raised] if lowered else [_Tail(under(-np.inf if wanted is None else wanted)), raised]
-        at_cap = sum(len(choice.kept) == most for choice in choices)
         stage = Nms.name if self.settings else self.stage
-        rarity = 1.0 if at_cap > 1 and self.settings else 1.3
-        lower = _Tail(capped(most), (_cap_cause(stage, f"at most {most} boxes are kept", most, limit),), rarity)
+        likely = odds.cap(most) * (1 if self.settings else 0.3)
+        lower = _Tail(capped(most), (_cap_cause(stage, f"at most {most} boxes are kept", most, limit),), likely)
         caps = [_Tail(capped(limit)), lower]
         if most > limit:
             caps = [lower._replace(causes=(_cap_cause(stage, f"up to {most} boxes are kept", most, limit),))]
         elif self.settings:
             best = max(int((c.pool.rows[:, 4] >= c.weakest).sum()) for c in choices)
             cause = _cap_cause(stage, f"only about the {best} best candidates are looked at", best, limit)
-            caps.append(_Tail([choice.ranks >= best for choice in choices], (cause,), 1.8))
+            caps.append(_Tail([choice.ranks >= best for choice in choices], (cause,), odds.cap(best) / 10))
+        repeated = sum(len(choice.kept) == most for choice in choices) > 1
         for floor, cap in product(floors, caps):
+            if floor.causes and cap.causes and not lowered and not (repeated and cap is lower) and most <= limit:
+                continue  # A cap for one image and a threshold for the others would fit any loss of weak boxes.
             excused = [a | b for a, b in zip(floor.excused, cap.excused, strict=True)]
-            yield _Tail(excused, floor.causes + cap.causes, floor.rarity + cap.rarity)
+            yield _Tail(excused, floor.causes + cap.causes, floor.odds * cap.odds)
 
 
 def _score_cause(stage: str, weakest: float, wanted: float | None) -> Cause:
@@ -247,9 +262,7 @@ def _cap_cause(stage: str, words: str, cap: int, limit: float) -> Cause:
     return Cause(stage, "max-detections", f"{words}, where the limit should be {limit}", fix, {"cap": cap})
 
 
-def _threshold_cause(low: float, high: float, wanted: float, hair: float) -> tuple[Cause, bool]:
-    """And whether the range holds a value that somebody would choose."""
-    usual = low < 0.93 and high > 0.25 and (high - low > 0.02 + 2 * hair or np.floor(high * 20) >= np.ceil(low * 20))
+def _threshold_cause(low: float, high: float, wanted: float) -> Cause:
     message = f"the IoU threshold lies between {low:.2f} and {high:.2f}, where it should be {wanted:g}"
     fix = f"Suppress above an IoU of {wanted:g}, or set iou_threshold under [nms] to yours."
-    return Cause(Nms.name, "iou-threshold", message, fix, {"range": [low, high]}), bool(usual)
+    return Cause(Nms.name, "iou-threshold", message, fix, {"range": [low, high]})

@@ -4,6 +4,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from parity.core.case import Precision
 from parity.core.tensors import Array
 from parity.stages.boxes import PIXEL_TOLERANCE, SCORE_TOLERANCE, pixel_tolerance
 
@@ -24,7 +25,7 @@ class Slack:
     bias: float = 0.0
     """How much of that all the boxes of an image may have in common."""
     score_drift: float = 0.005
-    pixel_drift: float = 0.15
+    pixel_drift: float = 0.1
     """The most that all the images' scores, or edges, may have in common."""
     lead: float = 0.06
     """How far above the threshold an object may be, and yet come or go."""
@@ -52,6 +53,10 @@ FLOAT = Slack(0.03, 1.0, 0.03)
 """An FP16 engine, and an input that is off by a grey level."""
 COARSE = Slack(0.18, 3.0, 0.16, 0.3, score_drift=0.06, pixel_drift=0.6, lead=0.3)
 """A BF16, INT8 or FP8 engine."""
+
+
+def slack_of(precision: Precision | None) -> Slack:
+    return COARSE if precision in ("bf16", "int8", "fp8") else FLOAT
 
 
 @dataclass(frozen=True)

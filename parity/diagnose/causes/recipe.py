@@ -159,6 +159,8 @@ class Recipe:
             how = "cropped" if np.greater(ours.resized, ours.canvas).any() else how
             message = f"the image is {how}: {sizes} {_FITS[settings.fit]} at {_size(right.resized)}"
             yield Cause(name, "stretch", message, wanted, fitted)
+            if settings.centered and np.abs(np.subtract(ours.offset, centred(ours.resized, ours.canvas))).max() > 1:
+                yield Cause(name, "pad-position", f"it starts at {_corner(ours.offset)}, off centre", wanted, fitted)
         elif ours.offset != right.offset:
             message = f"a {_size(ours.source)} image starts at {_corner(ours.offset)}, not at {_corner(right.offset)}"
             yield Cause(name, "pad-position", message, wanted, fitted)

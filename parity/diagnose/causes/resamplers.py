@@ -107,13 +107,17 @@ _LIBRARIES = {
     ("nearest", True): _pillow("nearest-neighbour from pixel centres (Pillow's)", Image.Resampling.NEAREST),
 }
 
-COMMON = (*_LIBRARIES.values(), *(_written("linear", "bilinear", position) for position in list(_POSITIONS)[1:3]))
+COMMON = (
+    *_LIBRARIES.values(),
+    *(_written("linear", "bilinear", position) for position in list(_POSITIONS)[1:3]),
+    _opencv("Lanczos", cv2.INTER_LANCZOS4),
+    _pillow("antialiased Lanczos (Pillow's)", Image.Resampling.LANCZOS),
+)
+"""Those that are worth a run of the network each, where the input was not dumped."""
 ALL = (
     *COMMON,
     *(_written(*kernel, position) for kernel, position in product(_KERNELS.items(), _POSITIONS)),
     _opencv("nearest-neighbour from pixel centres", cv2.INTER_NEAREST_EXACT),
-    _opencv("Lanczos", cv2.INTER_LANCZOS4),
-    _pillow("antialiased Lanczos (Pillow's)", Image.Resampling.LANCZOS),
     _pillow("a box filter (Pillow's)", Image.Resampling.BOX),
     _pillow("a Hamming filter (Pillow's)", Image.Resampling.HAMMING),
     Resampler(

@@ -58,6 +58,8 @@ class _Image:
     ) -> tuple[Twins, tuple[Cause, ...]] | None:
         """The candidates behind the best `count` rows, and what is wrong with the way back to the source."""
         rows, pool = self.rows[:count], self.pool(values)
+        if self.slack and Nms.name in self.span and len(np.unique(rows, axis=0)) < len(rows) and not strict:
+            return None  # Under noise, a row's copy would pass for its neighbour.
         if count and len(rows):
             pool = pool.only(np.flatnonzero(pool.rows[:, 4] >= rows[-1, 4] - self.slack.widest))
         if values.misread and not values.last:
@@ -117,11 +119,11 @@ def is_traceable(seen: Seen, span: Sequence[str], slack: Slack) -> bool:
 
 def is_noiseless(seen: Sequence[Seen], span: Sequence[str], slack: Slack) -> bool:
     """Whether the best scores of every image are the reference's own, to float32's rounding."""
-    found = []
+    found: list[bool] = []
     with np.errstate(all="ignore"):
         for image in (_Image(one, first(one.actual), span, slack) for one in seen):
             gaps = image.pool(_Values()).alike(image.rows[:_TRIED_FIRST], IDENTICAL)
-            found += np.isfinite(gaps).any(1).tolist()
+            found += [bool(np.isfinite(row).any()) for row in gaps]
     return len(found) > 2 and all(found)
 
 
@@ -228,13 +230,20 @@ def _unknown_choice(images: Sequence[_Image], selection: Selection) -> Cause:
 
 
 def _explain_silence(images: Sequence[_Image]) -> list[Cause] | None:
-    """Nothing came out. Only a formula that silences boxes too strong for any likely threshold is named."""
-    if list(images[0].span) != ["decode"] or max(i.pool(_Values()).rows[:, 4].max(initial=0) for i in images) < 0.6:
+    """Nothing came out, which any stage can bring about. So a formula is named only if decode ran alone, and if it
+    silences boxes too strong for any likely threshold."""
+    span = images[0].span
+    if "decode" not in span or max(i.pool(_Values()).rows[:, 4].max(initial=0) for i in images) < 0.6:
         return None
     for scoring in decode.scorings(images[0].outputs.head):
         pools = [image.pool(_Values(scoring=scoring)) for image in images]
         if not any((pool.rows[:, 4] > pool.threshold).any() for pool in pools):
-            return [replace(cause, message=f"nothing comes out, as when {cause.message}") for cause in scoring.causes]
+            causes = [replace(one, message=f"nothing comes out, as when {one.message}") for one in scoring.causes]
+            if len(span) == 1:
+                return causes
+            message = f"{causes[0].message}; but a fault anywhere from {span[0]} to {span[-1]} could do that too"
+            fix = f"Dump {' and '.join(name for name in span[:-1] if name != Nms.name)} too, to narrow it down."
+            return [Cause("decode", "unknown", message, fix, {"rivals": [causes[0].name]})]
     return None
 
 

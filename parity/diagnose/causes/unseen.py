@@ -21,6 +21,8 @@ _STRIDE = 32
 _DEPTH = 3
 _GAIN = 4.0
 """A convention is named only if it shrinks the distance this many times."""
+_LUCK = 4000.0
+"""Each guess is one more draw of noise. Of 40, one in 100 runs comes this many times closer to a lone box."""
 _UNDO_EXIF = {2: 4, 3: 2, 4: 6, 5: 5, 6: 1, 7: 7, 8: 3}
 """From an EXIF orientation to the turn that gives the pixels as they are stored."""
 _IMAGENET = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
@@ -132,8 +134,11 @@ class Search:
     def overall(self, guess: Guess) -> float:
         return float(np.mean([self.on(guess, index) for index in range(len(self.samples))]))
 
-    def best(self, exact: float, noise: float) -> Guess | None:
-        """A guess that brings the distance down to `noise` on every sample. The first sample leads, then the worst."""
+    def best(self, exact: float, noise: float, results: float) -> Guess | None:
+        """A guess that brings the distance down to `noise` on every sample. The first sample leads, then the worst.
+
+        `results` is how many boxes the distances rest on.
+        """
         guess, start = Guess(), self.overall(Guess())
         for depth in range(_DEPTH):
             lead = int(np.argmax([self.on(guess, index) for index in range(len(self.samples))])) if depth else 0
@@ -152,7 +157,8 @@ class Search:
             if self.overall(guess) <= exact:
                 break
         guess = self._pruned(guess, exact)
-        return guess if guess != Guess() and self.overall(guess) <= min(noise, start / _GAIN) else None
+        gain = _GAIN if start > noise else max(_GAIN, _LUCK ** (1 / results))
+        return guess if guess != Guess() and self.overall(guess) <= min(noise, start / gain) else None
 
     def _with_fitted_fill(self, guess: Guess, exact: float) -> Guess:
         for step in (64, 32, 16, 8, 4, 2, 1):

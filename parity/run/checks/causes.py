@@ -11,8 +11,8 @@ from parity.diagnose.causes.base import Cause, Seen, stale_cause
 from parity.diagnose.causes.masks import explain_masks
 from parity.diagnose.causes.pool import COARSE, EXACT, Slack
 from parity.diagnose.causes.scores import explain_scores
-from parity.diagnose.chance import ruined
 from parity.run.checks.findings import to_findings, unknown_cause
+from parity.run.checks.overall import beyond_chance
 from parity.run.checks.stage import StageCheck
 from parity.run.evidence.pictures import Worst
 from parity.run.limits import MOST_LOSS
@@ -38,7 +38,7 @@ class CauseCheck(StageCheck):
         self._last: tuple[Tensors, Tensors] | None = None
         """The image before: what was expected, and what came."""
         self._lagging: list[str] = []
-        self._ruined: list[str] = []
+        self._agreements: dict[str, Agreement] = {}
 
     def watch(self, seen: Seen) -> Comparison:
         """`seen.given` holds the reference's output for each stage of the span, and may go on to the end."""
@@ -50,7 +50,7 @@ class CauseCheck(StageCheck):
             wrong = self._finished(seen) if comparison.problem or self.slack else right
             agreement = self.pipeline.agreement(right, wrong) if wrong else Agreement()
             self.agreement += agreement
-            self._ruined += [seen.sample.name] * ruined(agreement)
+            self._agreements[seen.sample.name] = agreement
             if comparison.problem and self._last and first(seen.actual).size and self._repeats(self._last[0], seen):
                 self._lagging.append(seen.sample.name)
             given = {name: tensors for name, tensors in seen.given.items() if name != self.pipeline.before.name}
@@ -94,22 +94,28 @@ class CauseCheck(StageCheck):
 
     def _is_noise(self) -> bool:
         """Whether the failed images are no evidence. A quantised engine is judged by its results alone."""
-        return self.slack is COARSE and self.agreement.loss <= MOST_LOSS / 2 and not self._ruined
+        return self.slack is COARSE and self.agreement.loss <= MOST_LOSS / 2
 
     def unknown(self, evidence: str) -> Cause:
         return unknown_cause(self.span, evidence)
 
-    def causes(self) -> list[Cause]:
+    def _causes_of_failed(self) -> list[Cause]:
         """Clears `failed` if noise explains those images."""
         if not self.failed:
             return []
         if self._lagging and len(self._lagging) >= len(self.failed) - 1:
             return [stale_cause(self.stage.name)]
         causes = self._explain() or [self.unknown(self.result().summary)]
-        if self._is_noise() and (len(self.failed) == 1 or all(cause.name == "unknown" for cause in causes)):
+        if self._is_noise() and (len(self.failed) == 1 or not any(cause.explains for cause in causes)):
             self.failed = []
             return []
         return causes
+
+    def causes(self) -> list[Cause]:
+        if (causes := self._causes_of_failed()) or not self.slack or not (beyond := beyond_chance(self._agreements)):
+            return causes
+        self.fail(*beyond)
+        return [self.unknown(beyond[1])]
 
     def findings(self, target: str) -> list[Finding]:
         """Settles which images failed, so it comes before `result`."""

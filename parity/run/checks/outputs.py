@@ -1,6 +1,7 @@
 """Judging an engine of which only the outputs can be seen."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from functools import cached_property
 
 import numpy as np
@@ -13,13 +14,17 @@ from parity.core.results import Agreement, Finding, StageResult
 from parity.core.stats import Stats
 from parity.core.tensors import Array, Tensors, all_finite, as_floats, first, to_numpy
 from parity.diagnose.causes.base import Cause, Seen, distinct, stale_cause
+from parity.diagnose.causes.drift import Drift
 from parity.diagnose.causes.engine import altered_modules, undo_mixups
+from parity.diagnose.causes.pool import slack_of
 from parity.run import limits
 from parity.run.checks.findings import to_findings, unknown_cause
+from parity.run.checks.overall import beyond_chance
 from parity.run.engine.check import EngineCheck
 from parity.run.evidence.pictures import Worst
 from parity.run.reference.network import Network
 from parity.stages.base import Pipeline
+from parity.stages.nms import Nms
 
 _SAME = 0.02
 """The relative error under which two outputs are of one image."""
@@ -53,6 +58,9 @@ class OutputsCheck:
         self._by_error, self._by_peak = Worst[Seen](2), Worst[Seen](1)
         self._prints: dict[str, tuple[Array, Array]] = {}
         self._mixups: list[Cause] = []
+        self._loose = precision in QUANTISED or len(span) > 1
+        """Its limits are so wide that what the images show together has to be looked at as well."""
+        self._drift = Drift(Nms.name, slack_of(precision)) if Nms.name in self.pipeline.stages else None
         self.mended: Tensors | None = None
         """The latest image's outputs with a mix-up undone, if they have one."""
 
@@ -64,7 +72,9 @@ class OutputsCheck:
         wanted, got, self.mended = seen.given["engine"], as_floats(seen.actual), None
         self._check.pipeline = seen.pipeline
         with np.errstate(all="ignore"):
-            self._check.add(seen.sample, seen.pipeline.finish(seen.sample, seen.given), got)
+            own = self._check.add(seen.sample, right := seen.pipeline.finish(seen.sample, seen.given), got)
+            if self._loose and self._drift:
+                self._drift.add(replace(seen, given=right, actual=own[Nms.name]))
         parts = measure(seen.pipeline, [(wanted, got)]).values()
         error = sum(stats.relative_error for stats in parts)
         if error > limits.FLOOR["fp32"]:
@@ -108,6 +118,17 @@ class OutputsCheck:
 
     @cached_property
     def _result(self) -> StageResult:
+        result = self._within_limits()
+        if result.status == "pass" and self._loose:
+            found = beyond_chance(dict(zip(self._prints, self._check.agreements, strict=True)))
+            if self._drift:
+                found = found or self._drift.of_values() or self._drift.of_objects()
+            if found:
+                self.failed, self.notes = found[0], []
+                result.status, result.summary = "fail", f"{found[1]}; {result.summary}"
+        return result
+
+    def _within_limits(self) -> StageResult:
         if self.declared in QUANTISED:
             result = self._check.result(self.declared)
             result.status = "fail" if self._mixups or self._lags else result.status

@@ -1,7 +1,6 @@
 """Judging a run of stages that ends in rows of detections."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 
 from parity.core.tensors import Tensors, first
 from parity.diagnose.causes import rows
@@ -57,13 +56,13 @@ class RowsCheck(CauseCheck):
         # Scores that are the reference's to the last digits leave no noise, in which a wrong cause could hide.
         slack = EXACT if self.slack and rows.is_noiseless(seen, self.span, self.slack) else self.slack
         causes = rows.explain_rows(seen, self.span, slack)
-        if slack and self._wrong.items and (not causes or any(cause.name == "unknown" for cause in causes)):
+        if slack and self._wrong.items and (not causes or not all(cause.explains for cause in causes)):
             # Noise may put the odd image beyond tracing, which should not hide what the others show.
             traceable = [one for one in seen if rows.is_traceable(one, self.span, slack.at_worst)]
             seen = traceable if len(traceable) >= 0.75 * len(seen) else seen
             loose = rows.explain_rows(seen, self.span, slack.at_worst)
             causes = loose if loose and len(loose) <= 1 + all(c.name in OF_CHOICE for c in loose) else causes
-        if slack and causes and all(cause.name == "unknown" for cause in causes):
+        if slack and causes and not any(cause.explains for cause in causes):
             # A choice that no rule explains is the mark of scores that were changed before it.
             earlier = self._drift.suspect(self.span) == self.span[0]
             return None if earlier else causes
@@ -79,12 +78,11 @@ class RowsCheck(CauseCheck):
         causes = super().causes()
         if not self._open or any(cause.name not in OF_CHOICE for cause in causes):
             return causes
-        named = [cause for cause in causes if cause.name != "unknown"]
-        scores, boxes = self._drift.of_scores(), self._drift.of_boxes()
-        if (scores or boxes) and (named or not causes):
-            self.fail(self._drift.paired, evidence := "; ".join(filter(None, (scores, boxes))))
-            return [*named, self.unknown(evidence)]
+        named = [cause for cause in causes if cause.explains]
+        if (named or not causes) and (drifted := self._drift.of_values()):
+            self.fail(*drifted)
+            return [*named, self.unknown(drifted[1])]
         if not causes and self.slack and (gone := self._drift.of_objects()):
-            self.fail(gone[1], gone[0])
-            return [replace(self.unknown(gone[0]), stage=self.span[0])]
+            self.fail(*gone)
+            return [unknown_cause(self.span, gone[1], self.span[0])]
         return causes

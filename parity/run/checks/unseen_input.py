@@ -13,7 +13,7 @@ from parity.core.tensors import Array, Sample, Tensors, first
 from parity.diagnose.causes import rows
 from parity.diagnose.causes.base import Seen
 from parity.diagnose.causes.engine import undo_mixups
-from parity.diagnose.causes.pool import COARSE, FLOAT
+from parity.diagnose.causes.pool import COARSE, slack_of
 from parity.diagnose.causes.recipe import Recipe
 from parity.diagnose.causes.unseen import Guess, Search
 from parity.run import limits
@@ -23,8 +23,6 @@ from parity.run.checks.rows import has_rows
 from parity.run.evidence.pictures import Worst
 from parity.run.reference.network import Network
 from parity.stages.preprocess import Preprocess
-
-COARSE_PRECISIONS = ("bf16", "int8", "fp8")
 
 _IMAGES = 3
 _EXACT = 1e-4
@@ -41,8 +39,8 @@ class Distances:
 
     def __init__(self, network: Network, span: Sequence[str], precision: Precision | None) -> None:
         self.network, self.span = network, tuple(span)
-        self.precision: Precision = precision if precision in COARSE_PRECISIONS else "fp32"
-        self.slack = FLOAT if self.precision == "fp32" else COARSE
+        self.slack = slack_of(precision)
+        self.precision: Precision = precision if precision and self.slack is COARSE else "fp32"
         self.stage = network.reference.pipeline.stages.get(span[-1])
         self._all: list[float] = []
         self._worst = Worst[Seen](_IMAGES)
@@ -99,8 +97,9 @@ class Distances:
             given = {stage.name: feeds, "engine": self.network(feeds, store=False)}
             return self.of(replace(worst[index], pipeline=self.network.pipeline(recipe.placement, feeds), given=given))
 
+        results = sum(len(first(seen.actual)) for seen in worst) if has_rows(self.stage) else np.inf
         with np.errstate(all="ignore"):
-            return Search(stage, [seen.sample for seen in worst], distance).best(_EXACT, self.noise)
+            return Search(stage, [seen.sample for seen in worst], distance).best(_EXACT, self.noise, results)
 
 
 def guess_input(

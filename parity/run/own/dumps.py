@@ -162,8 +162,10 @@ class _Inquiry:
             note = f"its {last} is the reference's, as if the dump before it were not what went in"
             self.record.target.notes += [note] * (note not in self.record.target.notes)
         usable = all_finite(trace[max(trace, key=pipeline.order.index)])
-        if isinstance(pipeline.stages.get(last), Masks) and "nms" not in self.dumped and len(self.checks) > 1:
-            usable &= len(first(seen.actual)) == len(first(given[last]))
+        if isinstance(pipeline.stages.get(last), Masks) and "nms" not in self.dumped and "restore" in self.dumped:
+            # Masks for other boxes than the reference's are the doing of the stages that chose the boxes.
+            count = len(first(seen.actual))
+            usable &= count == len(first(given[last])) or count != len(first(trace["restore"]))
         if usable:
             check.watch(seen)
             self._watched.add(last)
@@ -205,7 +207,8 @@ class _Inquiry:
 
     def _against_noise(self, check: CauseCheck, findings: list[Finding]) -> list[Finding]:
         """A rule of choice that is fitted to boxes which are themselves off would be a wrong blame."""
-        if any(finding.cause not in OF_CHOICE for finding in findings) or not (far := self.distances.too_far()):
+        unexplained = findings and all(f.cause == "unknown" and "rivals" not in f.evidence for f in findings)
+        if unexplained or any(f.cause not in OF_CHOICE for f in findings) or not (far := self.distances.too_far()):
             return findings
         cause = check.unknown(far)
         return to_findings(self.name, [cause], self.reference.pipeline, check.agreement, check.failed, check.span)
