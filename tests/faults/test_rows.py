@@ -8,7 +8,9 @@ from msgspec.structs import replace
 
 from parity.core.case import Case
 from parity.core.tensors import Sample
-from parity.diagnose.causes.base import Seen
+from parity.diagnose.causes.base import Cause, Seen
+from parity.diagnose.causes.odds import Rule, likeliest
+from parity.diagnose.causes.pool import COARSE, EXACT
 from parity.run.checks.rows import RowsCheck
 from parity.stages.detection import DetectionPipeline
 from parity.stages.heads import AnchorHead, DecodedHead, ObjectnessHead
@@ -21,10 +23,10 @@ ANCHORS, STRIDES = (((10, 13), (16, 30)), ((30, 61), (62, 45))), (8, 16)
 LATER = [fault for fault in FAULTS if fault[0] in ("decode", "nms", "restore") and fault[1] != "output-layout"]
 
 
-def causes(head, span, traces, case=CASE):
+def causes(head, span, traces, case=CASE, slack=EXACT):
     """Each of `traces` is a deployment's dumps, from the engine on."""
     pipeline = DetectionPipeline(case, (SIZE, SIZE), head)
-    check = RowsCheck(pipeline, span)
+    check = RowsCheck(pipeline, span, slack)
     for dumps in traces:
         known = {"engine": dict(enumerate(dumps["engine"]))}
         known |= {name: {name: dumps[name]} for name in pipeline.order[2 : pipeline.order.index(span[0])]}
@@ -131,3 +133,27 @@ def test_two_rules_that_fit_equally_are_not_told_apart():
     (finding,) = causes(DecodedHead(((1, 7, 200),)), ["nms"], [{"engine": [], "decode": rows, "nms": rows[:2]}])
     assert finding.cause == "unknown"
     assert set(finding.evidence["rivals"]) == {"max-detections", "score-threshold"}
+
+
+@pytest.mark.parametrize(("odd", "expected"), [(2, []), (12, ["iou-threshold"])])
+def test_under_int8_a_few_odd_choices_among_many_images_are_chance(odd, expected):
+    output = np.float32(
+        [[60, 60, 40, 40, 0.9], [60, 60, 40, 39.5, 0.8], [20, 60, 20, 20, 0.9], [20, 60, 20, 19.9, 0.89]]
+    ).T
+    traces = []
+    for index in range(32):
+        deployment = Deployment(None, SIZE, iou=0.99 if index < odd else 0.7)
+        deployment.preprocess(SAMPLE.image)
+        mine = output[None] if index < odd else output[None, :, 2:]
+        rows = deployment.restore(deployment.nms(deployment.decode(mine))) * np.float32([1, 1, 1, 1, 0.99, 1])
+        traces.append({"engine": [mine], "restore": rows})
+    findings = causes(DecodedHead(((1, 5, 4),)), ("decode", "nms", "restore"), traces, slack=COARSE)
+    assert [finding.cause for finding in findings] == expected
+
+
+def test_a_rare_rule_never_overrules_two_common_ones_that_fit():
+    rare = Rule((Cause("nms", "box-format", ""),), 0.001, rare=True)
+    common = Rule((Cause("nms", "max-detections", ""), Cause("nms", "iou-threshold", "")), 2e-5)
+    assert [cause.name for cause in likeliest([rare], "nms", 30)] == ["box-format"]
+    assert [cause.name for cause in likeliest([rare, common], "nms", 30)] == ["unknown"]
+    assert likeliest([rare, common], "nms", 8) is None

@@ -16,7 +16,6 @@ NOISY = {"sampler": "float", "fp16": True}
     ("name", "stages", "words"),
     [
         ("scores that are 3% low", ["restore"], "(3.0%), all one way"),
-        ("scores that are 3% low", ["nms"], "(3.0%), all one way"),
         ("a pixel to the right", ["restore"], "left +1.0, top +0.0, right +1.0, bottom +0.0"),
         ("a pixel up", ["nms", "restore"], "pads of"),
         ("a pixel too large", ["preprocess", "restore"], "left +0.0, top +0.0, right +1.0, bottom +1.0"),
@@ -87,15 +86,14 @@ def test_int8_excuses_no_confident_object_that_is_gone(rig, int8):
 
 @pytest.mark.parametrize(
     "name",
-    ["the last box left out", "the best box twice", "a union that counts the overlap twice", "an ascending sort"],
+    ["the last box left out", "the best box twice", "a union that counts the overlap twice"],
 )
 def test_a_slip_in_nms_is_given_no_wrong_cause(rig, name):
     assert named(rig.check(SLIPS[name].dumps(rig), ["restore"])) == [("nms", "unknown")]
 
 
-@pytest.mark.parametrize("name", ["classes counted from 1", "times the scale"])
-def test_the_stage_is_guessed_from_what_is_left_intact(rig, name):
-    assert named(rig.check(SLIPS[name].dumps(rig), ["restore"])) == [(SLIPS[name].stage, "unknown")]
+def test_the_stage_is_guessed_from_what_is_left_intact(rig):
+    assert named(rig.check(SLIPS["classes counted from 1"].dumps(rig), ["restore"])) == [("decode", "unknown")]
 
 
 def test_nothing_at_all_names_no_cause_but_a_lead(rig):

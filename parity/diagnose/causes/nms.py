@@ -144,8 +144,7 @@ class Selection:
         else:
             rules = list(self._rules(self.settings, tails))
         boxes = sum(len(choice.kept) for choice in self.choices)
-        rules = [rule for rule in rules if odds.credible(rule, boxes)]
-        return odds.likeliest(rules, Nms.name if self.settings else self.stage) if rules else None
+        return odds.likeliest(rules, Nms.name if self.settings else self.stage, boxes)
 
     def _rules(self, settings: NmsSettings, tails: list[_Tail]) -> Iterator[Rule]:
         agnostic, wanted = settings.class_agnostic, settings.iou_threshold
@@ -162,7 +161,8 @@ class Selection:
             overlaps = self._overlaps(measure.overlap, agnostic != other, tails[0])
             for tail in tails:
                 low, high = self._range(overlaps, tail)
-                if max(low, 0) >= min(high, 1.01):
+                # No threshold suppresses boxes that lie apart.
+                if max(low, 0) >= min(high, 1.01) or high <= self.iou_hair:
                     continue
                 causes, fits = (*tail.causes, *measure.causes, *mixed * other), low <= wanted < high
                 likely = prior * self._odds(tail, [most <= (wanted if fits else low) for _, most in overlaps])

@@ -42,13 +42,16 @@ def cap(count: int) -> float:
     return 0.01 if count <= 5 or count % 10 == 0 or count.bit_count() == 1 else 0.002
 
 
-def credible(rule: Rule, boxes: int) -> bool:
+def _credible(rule: Rule, boxes: int) -> bool:
     """A far-fetched rule, or one of three causes, fits a few boxes by chance."""
     return rule.odds > 10 ** (-3 - boxes / 10) and (len(rule.causes) < 3 or boxes >= _FEW)
 
 
-def likeliest(rules: Sequence[Rule], stage: str) -> list[Cause]:
-    """The causes that the likely rules agree on, and an `unknown` of `stage` that lists them if they disagree."""
+def likeliest(rules: Sequence[Rule], stage: str, boxes: int) -> list[Cause] | None:
+    """The causes that the likely rules agree on, and an `unknown` of `stage` that lists them if they disagree.
+
+    `boxes` is how many came out. `None` if no rule is credible.
+    """
     # A further mistake that would leave no mark on these images is no rival.
     names = [{cause.name for cause in rule.causes} for rule in rules]
     rules = [
@@ -56,9 +59,12 @@ def likeliest(rules: Sequence[Rule], stage: str) -> list[Cause]:
         for rule, own in zip(rules, names, strict=True)
         if not any(fewer < own and other.odds >= rule.odds for other, fewer in zip(rules, names, strict=True))
     ]
-    if common := [rule.odds for rule in rules if not rule.rare]:
+    if common := [rule.odds for rule in rules if not rule.rare and len(rule.causes) < 3]:
         # Among so many rare rules one often fits by chance, so it never overrules a common one.
         rules = [rule._replace(odds=min(rule.odds, max(common))) if rule.rare else rule for rule in rules]
+    if not any(_credible(rule, boxes) for rule in rules):
+        return None
+    rules = [rule for rule in rules if len(rule.causes) < 3 or _credible(rule, boxes)]
     best, total, belief = max(rules, key=lambda rule: rule.odds), sum(rule.odds for rule in rules), dict[str, float]()
     for rule in rules:
         for name in dict.fromkeys(cause.name for cause in rule.causes):

@@ -172,6 +172,6 @@ class Search:
         """Without each convention that does not earn its place."""
         for name, usual in vars(Guess()).items():
             plainer = replace(guess, **{name: usual})
-            if plainer != guess and self.overall(plainer) <= 2 * self.overall(guess) + exact:
+            if plainer != guess and self.overall(plainer) <= _GAIN * self.overall(guess) + exact:
                 guess = plainer
         return guess

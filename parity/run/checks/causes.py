@@ -49,7 +49,10 @@ class CauseCheck(StageCheck):
             right = self.pipeline.finish(seen.sample, seen.given)
             wrong = self._finished(seen) if comparison.problem or self.slack else right
             agreement = self.pipeline.agreement(right, wrong) if wrong else Agreement()
-            self.agreement += agreement
+            # What passes for noise is not charged to a fault.
+            self.agreement += (
+                agreement if comparison.problem or not self.slack else self.pipeline.agreement(right, right)
+            )
             self._agreements[seen.sample.name] = agreement
             if comparison.problem and self._last and first(seen.actual).size and self._repeats(self._last[0], seen):
                 self._lagging.append(seen.sample.name)
@@ -96,6 +99,10 @@ class CauseCheck(StageCheck):
         """Whether the failed images are no evidence. A quantised engine is judged by its results alone."""
         return self.slack is COARSE and self.agreement.loss <= MOST_LOSS / 2
 
+    def _convinces(self, cause: Cause) -> bool:
+        """Whether it explains too much for noise to have fitted it."""
+        return cause.explains and len(self.failed) > 1
+
     def unknown(self, evidence: str) -> Cause:
         return unknown_cause(self.span, evidence)
 
@@ -106,7 +113,7 @@ class CauseCheck(StageCheck):
         if self._lagging and len(self._lagging) >= len(self.failed) - 1:
             return [stale_cause(self.stage.name)]
         causes = self._explain() or [self.unknown(self.result().summary)]
-        if self._is_noise() and (len(self.failed) == 1 or not any(cause.explains for cause in causes)):
+        if self._is_noise() and not any(map(self._convinces, causes)):
             self.failed = []
             return []
         return causes
@@ -116,6 +123,11 @@ class CauseCheck(StageCheck):
             return causes
         self.fail(*beyond)
         return [self.unknown(beyond[1])]
+
+    def fail(self, images: list[str], problem: str) -> None:
+        super().fail(images, problem)
+        if self.slack:
+            self.agreement = sum(self._agreements.values(), Agreement())
 
     def findings(self, target: str) -> list[Finding]:
         """Settles which images failed, so it comes before `result`."""

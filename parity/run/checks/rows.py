@@ -6,7 +6,7 @@ from parity.core.tensors import Tensors, first
 from parity.diagnose.causes import rows
 from parity.diagnose.causes.base import Cause, Seen
 from parity.diagnose.causes.drift import Drift
-from parity.diagnose.causes.pool import EXACT, Slack
+from parity.diagnose.causes.pool import COARSE, EXACT, Slack
 from parity.run.checks.causes import HELD, CauseCheck
 from parity.run.checks.findings import unknown_cause
 from parity.run.evidence.pictures import Worst
@@ -70,6 +70,11 @@ class RowsCheck(CauseCheck):
 
     def _is_noise(self) -> bool:
         return len(self.failed) == len(self._doubtful) <= 1 + self._images // 8 or super()._is_noise()
+
+    def _convinces(self, cause: Cause) -> bool:
+        # Among many images, noise makes some choose other boxes, and a threshold then fits them.
+        by_chance = self._images // (16 if self.slack is COARSE else 50) if cause.name in OF_CHOICE else 0
+        return super()._convinces(cause) and len(self.failed) > by_chance
 
     def unknown(self, evidence: str) -> Cause:
         return unknown_cause(self.span, evidence, self._drift.suspect(self.span) if self._open else None)
