@@ -64,6 +64,8 @@ class Engine(ABC):
     device: str = "cpu"
     """`cpu` or `cuda`."""
     emulated: bool = False
+    concurrent: bool = False
+    """Several threads may use one of its probes at once, and what a call returns stays valid."""
     notes: tuple[str, ...] = ()
 
     @property

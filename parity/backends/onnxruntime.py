@@ -52,6 +52,7 @@ class OnnxRuntime(ProgramBackend):
 
 class OnnxRuntimeEngine(Engine):
     graph: Graph
+    concurrent = True
 
     def __init__(self, graph: Graph, precision: Precision, cuda: bool = False) -> None:
         self.precision, self.device, self._cuda = precision, "cuda" if cuda else "cpu", cuda

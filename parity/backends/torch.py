@@ -1,6 +1,7 @@
 """PyTorch, on the GPU where there is one."""
 
 import copy
+import threading
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import TYPE_CHECKING, Any
@@ -74,6 +75,8 @@ class Forward:
 class _TorchEngine(Engine):
     """Its layers go by the names of the float graph's tensors that its module calls are paired with."""
 
+    concurrent = True
+
     def __init__(self, source: Source, forward: Forward, precision: Precision) -> None:
         self._source, self._forward = source, forward
         self.precision, self.device = precision, forward.device
@@ -88,7 +91,7 @@ class _TorchEngine(Engine):
         return self._outputs_of(feeds, nullcontext())
 
     def probe(self, tensors: Sequence[str]) -> Probe:
-        wanted = set(tensors)
+        wanted, turn = set(tensors), threading.Lock()  # Hooks belong to the module, not to a thread.
         calls = {index: name for index, name in self._source.module_pairs.calls.items() if name in wanted}
 
         def read(feeds: Tensors) -> dict[str, DeviceArray]:
@@ -98,8 +101,9 @@ class _TorchEngine(Engine):
                 if index in calls:
                     seen[calls[index]] = output.clone()  # The next activation may work in place.
 
-            outputs = self._outputs_of(feeds, watching(self._forward.module, see))
-            return seen | outputs
+            with turn:
+                outputs = self._outputs_of(feeds, watching(self._forward.module, see))
+            return seen | {name: output.clone() for name, output in outputs.items()}
 
         return read
 

@@ -51,6 +51,11 @@ class CpuMeter:
                 known.merge(sums)
         self._pending.clear()
 
+    def fork(self) -> "CpuMeter":
+        other = CpuMeter()
+        other._sums = self._sums
+        return other
+
     def totals(self) -> dict[str, Stats]:
         self.finish_image("")
         return {key: to_stats(sums) for key, sums in self._sums.items()}

@@ -51,4 +51,7 @@ class Meter(Protocol):
     def finish_image(self, name: str) -> None:
         """Charge the pairs added since the last call to this image."""
 
+    def fork(self) -> "Meter":
+        """A meter to which another thread may add one image. Finishing that image adds it to these totals."""
+
     def totals(self) -> dict[str, Stats]: ...

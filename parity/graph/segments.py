@@ -1,6 +1,7 @@
 """A graph cut into consecutive parts, so that all of its tensors can be read without all being held at once."""
 
 import math
+import threading
 from collections.abc import Collection, Iterator, Mapping
 from functools import partial
 
@@ -24,18 +25,22 @@ class Segments:
         self._graph, self._open = graph, partial(Session, literal=True, cuda=cuda, tf32=tf32)
         self._wanted = {*names, *(spec.name for spec in graph.outputs)}
         self._parts: list[tuple[Session, list[str]]] = []
+        self._opening = threading.Lock()
 
     def __call__(self, feeds: Tensors) -> Iterator[Tensors]:
-        if not self._parts:
-            parts = cut(self._graph, self._wanted, {name: array.shape for name, array in feeds.items()})
-            # Each part's arena would keep that part's tensors, and so all of them.
-            self._parts = [(self._open(part, arena=len(parts) == 1), [x.name for x in part.inputs]) for part in parts]
+        with self._opening:
+            self._parts = self._parts or self._opened(feeds)
         last_use = {name: index for index, (_, inputs) in enumerate(self._parts) for name in inputs}
         live = dict(feeds)
         for index, (session, inputs) in enumerate(self._parts):
             made = session.run({name: live[name] for name in inputs})
             live = {name: array for name, array in (live | made).items() if last_use.get(name, -1) > index}
             yield {name: made.pop(name) for name in self._wanted & made.keys()}
+
+    def _opened(self, feeds: Tensors) -> list[tuple[Session, list[str]]]:
+        parts = cut(self._graph, self._wanted, {name: array.shape for name, array in feeds.items()})
+        # Each part's arena would keep that part's tensors, and so all of them.
+        return [(self._open(part, arena=len(parts) == 1), [spec.name for spec in part.inputs]) for part in parts]
 
 
 def cut(graph: Graph, wanted: Collection[str], shapes: Mapping[str, tuple[int, ...]]) -> list[Graph]:

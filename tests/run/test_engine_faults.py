@@ -149,3 +149,21 @@ def test_layers_allows_a_network_what_it_makes_of_any_rounding(tmp_path):
     ]
     assert results.verdict == "pass"
     assert 0.05 < error < limit < 0.4
+
+
+@pytest.mark.parametrize("backend", ["torch", "onnxruntime"])
+def test_layers_are_the_same_side_by_side_and_in_small_parts(backend, tmp_path, monkeypatch):
+    def table(cores):
+        monkeypatch.setattr("parity.run.layers.reader.cores", lambda: cores)
+        (target,) = api.layers(backend=backend, precision="fp16", limit=4, imgsz=64, out=tmp_path).targets
+        return [(x.name, x.accumulated, x.isolated, x.limit) for x in target.layers]
+
+    monkeypatch.setattr("parity.graph.session.cores", lambda: 1)
+    whole = table(1)
+    monkeypatch.setattr("parity.graph.segments.SEGMENT_ELEMENTS", 20_000)
+    parts = table(4)
+    assert len(whole) > 100
+    for (name, *figures, limit), (other, *others, other_limit) in zip(whole, parts, strict=True):
+        assert (name, limit) == (other, pytest.approx(other_limit, rel=0.05))
+        assert [x.rms_error for x in figures] == pytest.approx([x.rms_error for x in others], rel=0.05, abs=1e-6)
+        assert [x.count for x in figures] == [x.count for x in others]

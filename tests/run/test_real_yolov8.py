@@ -29,7 +29,9 @@ def test_either_exporter_pairs_and_a_small_change_is_named(options, tmp_path, ex
     small = options | {"limit": 1, "imgsz": 224}
     reference = Reference(Job.of(**small))
     feeds = {"images": reference.example["preprocess"]}
-    model = export(reference.module, feeds, ["output0"], ExportSettings(opset=18, exporter=exporter, simplify=simplify)).model
+    model = export(
+        reference.module, feeds, ["output0"], ExportSettings(opset=18, exporter=exporter, simplify=simplify)
+    ).model
     nodes = convolutions(model)
     pairs = pair_modules(reference.module, Graph(model), feeds)
     assert pairs.unpaired == []

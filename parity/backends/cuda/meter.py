@@ -59,6 +59,10 @@ class GpuMeter:
         self._measure()
         self._images.append(name)
 
+    def fork(self) -> "GpuMeter":
+        """Itself: a GPU takes one image at a time."""
+        return self
+
     def totals(self) -> dict[str, Stats]:
         self.finish_image("")
         if not self._accounts:

@@ -14,7 +14,7 @@ from parity.core.devices import cores, gpu_missing
 from parity.core.errors import InputError
 from parity.core.results import Target
 from parity.core.tensors import Sample, StageFunction, Tensors, Trace, all_finite
-from parity.core.threads import ahead
+from parity.core.threads import MOST_LANES, ahead
 from parity.graph.session import threads_per_session
 from parity.run.gate.data import GateData
 from parity.run.gate.own_program import own_stages
@@ -32,16 +32,13 @@ Work: TypeAlias = tuple[str, tuple[Side, ...]]
 
 Runner: TypeAlias = Callable[[Iterable[Work]], Iterator[list[Kept]]]
 
-_MOST_LANES = 4
-"""Whole images side by side use cores better than threads within an operator, but each lane holds a model."""
-
 
 class Measurer:
     """One target, open beside the reference."""
 
     def __init__(self, data: GateData, plan: TargetPlan | None) -> None:
         self.data, self.plan = data, plan
-        self._lanes = min(cores(), _MOST_LANES)
+        self._lanes = min(cores(), MOST_LANES)
         self._lane, self._copying = threading.local(), threading.Lock()
         self.engine: Engine | None = None
         self.own: dict[str, StageFunction] = {}

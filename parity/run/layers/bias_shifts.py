@@ -4,6 +4,7 @@ Quantisers move biases on purpose, to cancel the mean error that rounding leaves
 larger than that error. A wrong bias adds an error of its own, well above what the channel would have without it.
 """
 
+import threading
 from collections.abc import Sequence
 
 import numpy as np
@@ -30,6 +31,7 @@ class BiasShifts:
         self._pairs = [pair for pair in pairs if pair.reference and pair.difference and pair.difference.shift]
         widespread = len(self._pairs) >= max(2, _WIDESPREAD * sum(pair.op in WEIGHTED for pair in pairs))
         self._growth = _GROWTH_AMONG_MANY if widespread else _GROWTH_ALONE
+        self._adding = threading.Lock()
         self._sums: dict[str, Array] = {}
         """For each channel: its squared error with and without the shift, and how many values that covers."""
 
@@ -44,7 +46,8 @@ class BiasShifts:
             free = (got != got.min()) & (got != got.max())
             errors = (np.where(free, error, 0) for error in (got - right, got - right - shift))
             sums = np.array([*(np.square(error).sum(1, dtype=np.float64) for error in errors), free.sum(1)])
-            self._sums[pair.tensor] = self._sums.get(pair.tensor, 0) + sums
+            with self._adding:
+                self._sums[pair.tensor] = self._sums.get(pair.tensor, 0) + sums
 
     def corrections(self) -> list[Pair]:
         return [pair for pair in self._pairs if pair.tensor in self._sums and not self.is_wrong(pair)]

@@ -2,23 +2,25 @@
 
 from collections.abc import Callable, Collection, Iterator, Mapping
 from functools import cached_property, partial
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, TypeVar
 
 import numpy as np
 
 from parity.backends.base import Engine, Stream
 from parity.core import cache
 from parity.core.case import QUANTISED, Precision
+from parity.core.devices import cores
 from parity.core.progress import announce
 from parity.core.stats import Meter, Stats
 from parity.core.tensors import DeviceArray, Tensors
-from parity.core.threads import ahead
+from parity.core.threads import MOST_LANES, ahead, side_by_side
 from parity.graph.convert import widen
 from parity.graph.fingerprints import Fingerprint, graph_fingerprints
 from parity.graph.model import Graph
 from parity.graph.pairing import Pair, pair_graphs
 from parity.graph.quantisers import without_activation_quantisers
 from parity.graph.segments import Segments
+from parity.graph.session import threads_per_session
 from parity.run.binding import bind_inputs, laid_out
 from parity.run.reference.model import Reference
 
@@ -27,7 +29,11 @@ if TYPE_CHECKING:
 
     from parity.graph.replay import Replay
 
+T = TypeVar("T")
+
 _AHEAD = 2
+_LARGE_INPUT = 2_000_000
+"""From this many values on, one image keeps the cores busy, and each further one would take gigabytes."""
 
 LayerTensors = dict[str, DeviceArray]
 """Tensors of either side, under the names of the reference's graph."""
@@ -71,13 +77,17 @@ class LayerReader:
 
     def __init__(self, reference: Reference, engine: Engine, isolating: bool = True) -> None:
         assert engine.graph is not None
-        self._isolating = isolating
         self.reference, self.engine, self.graph = reference, engine, engine.graph
         self.pairs = pair_with_reference(reference, self.graph)
         self.names = {pair.tensor: pair.reference for pair in self.pairs if pair.reference}
         self._tensors = {name: tensor for tensor, name in self.names.items()}
         self._last: tuple[Tensors | None, LayerTensors] = None, {}
         self._probe = engine.stream(list(self.names))
+        names = {*self._tensors, *(spec.name for spec in reference.graph.outputs)}  # Paired or not.
+        in_torch = isolating or engine.device != "cpu"
+        self._exact: Stream = (
+            partial(self._replay.stream, names=names) if in_torch else Segments(reference.graph, names)
+        )
 
     def meter(self) -> Meter:
         if self.engine.device == "cpu":
@@ -88,19 +98,28 @@ class LayerReader:
 
         return GpuMeter()
 
-    def each_feeds(self) -> Iterator[Tensors]:
-        """Each sample's feeds. For a GPU, which would otherwise wait, threads read and resize the next few."""
+    def each(self, work: Callable[[Tensors], T]) -> Iterator[T]:
+        """`work` on each sample's feeds, in order. On the CPU, it may be at several samples at once."""
         samples, prepare = self.reference.samples, self.reference.feeds
-        if self.engine.device == "cpu":
-            return map(prepare, samples)
-        return ahead(lambda index: prepare(samples[index]), range(len(samples)), _AHEAD, depth=_AHEAD)
+        places = range(len(samples))
+        if self.engine.device != "cpu":  # It would wait while the next images are read and resized.
+            return map(work, ahead(lambda index: prepare(samples[index]), places, _AHEAD, depth=_AHEAD))
+        large = sum(array.size for array in self.reference.example.values()) > _LARGE_INPUT
+        if large or not self.engine.concurrent or (lanes := min(cores(), len(samples), MOST_LANES)) == 1:
+            return map(work, map(prepare, samples))
+
+        def lane(index: int) -> T:
+            with threads_per_session(cores() - lanes + 1):  # The lanes share a session's pool, and each works too.
+                return work(prepare(samples[index]))
+
+        return side_by_side(lane, places, lanes)
 
     def _placed(self, feeds: Tensors) -> LayerTensors:
         """`feeds` for the reference's graph, uploaded once however many passes read them."""
+        if self.engine.device == "cpu":
+            return self.reference.graph_feeds(feeds)
         if self._last[0] is not feeds:
-            named = self.reference.graph_feeds(feeds)
-            on_cpu = self.engine.device == "cpu"
-            self._last = feeds, named if on_cpu else {name: self._tensor(array) for name, array in named.items()}
+            self._last = feeds, {name: self._tensor(x) for name, x in self.reference.graph_feeds(feeds).items()}
         return self._last[1]
 
     def read(self, feeds: Tensors, see: See, isolated: Meter | None = None) -> tuple[LayerTensors, LayerTensors]:
@@ -149,13 +168,6 @@ class LayerReader:
         if value is None or 0 in shape:
             return None
         return value if self.engine.device == "cpu" else self._tensor(value)
-
-    @cached_property
-    def _exact(self) -> Stream:
-        names = {*self._tensors, *(spec.name for spec in self.reference.graph.outputs)}  # Paired or not.
-        if self.engine.device == "cpu" and not self._isolating:
-            return Segments(self.reference.graph, names)
-        return partial(self._replay.stream, names=names)
 
     @cached_property
     def _replay(self) -> "Replay":
