@@ -1,7 +1,8 @@
+from importlib import import_module
+
 import pytest
 import torch
 
-from fixtures.training import evaluate
 from parity.core.errors import InputError
 from parity.demo.networks import HEADS, load, weight_files
 from parity.demo.scenes import CLASSES, write_class_scenes, write_scenes
@@ -9,6 +10,12 @@ from parity.demo.scenes import CLASSES, write_class_scenes, write_scenes
 C = len(CLASSES)
 GRIDS = [(8, 12), (4, 6), (2, 3)]  # of a 64 x 96 input
 A = sum(h * w for h, w in GRIDS)
+
+
+@pytest.fixture
+def evaluate():
+    """It needs pycocotools, which a host that runs only the GPU tests may lack."""
+    return import_module("fixtures.training.evaluate")
 
 
 @pytest.fixture(scope="module")
@@ -50,21 +57,21 @@ def test_weights_stay_small():
 
 
 @pytest.mark.parametrize("head", ["yolov8", "yolov8-seg", "yolov5", "yolov3"])
-def test_detectors_find_held_out_objects(head, scenes):
+def test_detectors_find_held_out_objects(head, scenes, evaluate):
     assert min(evaluate.detection_map(load(head), head, scenes).values()) > 0.6
 
 
-def test_swapped_channels_cost_detections(scenes):
+def test_swapped_channels_cost_detections(scenes, evaluate):
     network = load("yolov8")
     network.register_forward_pre_hook(lambda _, inputs: inputs[0].flip(1))
     assert evaluate.detection_map(network, "yolov8", scenes)["bbox mAP"] < 0.6
 
 
-def test_unet_labels_held_out_pixels(scenes):
+def test_unet_labels_held_out_pixels(scenes, evaluate):
     assert evaluate.mean_iou(load("unet"), scenes) > 0.7
 
 
-def test_classifier_names_held_out_objects(tmp_path):
+def test_classifier_names_held_out_objects(tmp_path, evaluate):
     write_class_scenes(tmp_path, "val", 24)
     assert evaluate.top1(load("classifier"), tmp_path) > 0.85
 

@@ -3,7 +3,6 @@ import json
 import cv2
 import numpy as np
 import pytest
-from pycocotools.coco import COCO
 
 from parity.demo.scenes import CLASSES, scene, write_class_scenes, write_scenes
 
@@ -32,7 +31,7 @@ def test_scenes_vary_in_size_and_orientation():
 
 def test_coco_yolo_and_semantic_labels_agree(tmp_path):
     write_scenes(tmp_path, "val", 12)
-    coco = COCO(str(tmp_path / "annotations.json"))
+    coco = pytest.importorskip("pycocotools.coco").COCO(str(tmp_path / "annotations.json"))
     assert [category["name"] for category in coco.cats.values()] == list(CLASSES)
     for number, entry in coco.imgs.items():
         stem, size = entry["file_name"].removesuffix(".jpg"), (entry["width"], entry["height"])
