@@ -8,6 +8,7 @@ from benchmarks.measure import PARITY, data, measure
 
 CPU = {
     "fronts": [["fronts"]],
+    "commands": [["commands"]],
     "untuned": [["untuned"]],
     "layers": [["layers"]],
     "kernel": [["kernel"]],

@@ -29,6 +29,14 @@ def vit():
     return AutoModelForImageClassification.from_pretrained("google/vit-base-patch16-224")
 
 
+def vit_huge():
+    import timm
+    import torch
+
+    torch.manual_seed(0)
+    return timm.create_model("vit_huge_patch14_224", num_classes=1000)
+
+
 def yolov8x():
     import torch
     from ultralytics.nn.tasks import DetectionModel
@@ -48,6 +56,7 @@ def yolov8x():
 MODELS = {
     "resnet50": ("classifier", resnet50, 224),
     "vit": ("classifier", vit, 224),
+    "vit-huge": ("classifier", vit_huge, 224),
     "yolov8x": ("yolov8", yolov8x, 1280),
 }
 
