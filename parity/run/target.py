@@ -84,6 +84,7 @@ def check_target(reference: Reference, plan: TargetPlan, out: OutFolder) -> Outc
         return Outcome(*check_dumps(reference, plan))
     if plan.backend == CANDIDATES:
         return Outcome(*check_candidates(reference, plan, out))
+    reference.weights.require_as_fine_as(reference.deployed)
     try:
         return _check_stages(reference, plan, out)
     except ParityError:

@@ -8,11 +8,13 @@ import pytest
 import torch
 
 from parity import api
+from parity.backends.onnxruntime import OnnxRuntimeEngine
 from parity.core.case import ExportSettings
-from parity.graph.convert import to_float_type
+from parity.graph.convert import to_float_type, widen
 from parity.graph.export import export
 from parity.graph.model import Graph
 from parity.run.job import Job
+from parity.run.layers.table import compare_layers
 from parity.run.reference.model import Reference
 from tests.edits import change_weights, convolutions, insert_after, saved
 
@@ -167,3 +169,24 @@ def test_layers_are_the_same_side_by_side_and_in_small_parts(backend, tmp_path, 
         assert (name, limit) == (other, pytest.approx(other_limit, rel=0.05))
         assert [x.rms_error for x in figures] == pytest.approx([x.rms_error for x in others], rel=0.05, abs=1e-6)
         assert [x.count for x in figures] == [x.count for x in others]
+
+
+def test_a_half_reference_is_refused_for_a_finer_file(reference, check, tmp_path):
+    half = reference.converted("fp16")
+    weights, wide = saved(half.model, tmp_path, "half.onnx"), widen(half).model
+    for front in (api.run, api.layers):
+        results = check(reference.graph.model, front, weights=weights)
+        assert results.verdict == "error" and "swap the two files" in results.reason
+    node = convolutions(wide)[9]
+    changed = change_weights(wide, node, lambda weights: weights * 1.02)
+    assert first(check(changed, weights=weights)) == (node.name, "weights")
+
+
+@pytest.mark.parametrize("gain", [1, 1.05])
+def test_it_is_told_when_reading_layers_moves_the_output(gain, reference):
+    class Fusing(OnnxRuntimeEngine):
+        def run(self, feeds):
+            return {name: gain * output for name, output in super().run(feeds).items()}
+
+    table = compare_layers(reference, Fusing(reference.converted("fp16"), "fp16"))
+    assert table.coverage.probing_moved_output == (gain != 1)

@@ -40,6 +40,7 @@ class LayersRun(Run):
 
 
 def check_layers(reference: Reference, plan: TargetPlan, out: OutFolder, isolate: bool) -> Outcome:
+    reference.weights.require_as_fine_as(reference.deployed)
     _, engine, target = open_target(reference, plan)
     if engine.graph is None:
         raise UnsupportedError("its layers cannot be read")

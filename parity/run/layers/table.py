@@ -102,7 +102,7 @@ def _probing_moved(reference: Reference, engine: Engine, feeds: Tensors, wanted:
     sides = (reference.pipeline.parts(side).values() for side in (wanted, untouched, probed))
     for exact, plain, exposed in ((part.astype(np.float64) for part in three) for three in zip(*sides, strict=True)):
         noise = min(float(np.linalg.norm(side - exact)) for side in (plain, exposed))
-        allowed = 2 * noise + limits.FLOOR["fp32"] * np.linalg.norm(exact)
+        allowed = limits.MARGIN * noise + limits.FLOOR["fp32"] * np.linalg.norm(exact)
         if np.linalg.norm(plain - exposed) > allowed:
             return True
     return False

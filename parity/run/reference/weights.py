@@ -5,13 +5,16 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+import numpy as np
+from onnx import helper
+
 from parity.core import cache
 from parity.core.case import QUANTISED, Case
 from parity.core.errors import InputError, one_line
 from parity.core.paths import PACKAGE, resource
 from parity.core.progress import announce
 from parity.families.base import Settings
-from parity.graph.convert import widen
+from parity.graph.convert import HALVES, widen
 from parity.graph.model import Graph
 from parity.io.code import load_object, names_code
 from parity.run.job import Job
@@ -22,6 +25,9 @@ if TYPE_CHECKING:
 
 class Weights:
     """The reference model. Nothing is loaded that the cache can answer for."""
+
+    rounded_to: int | None = None
+    """The half type that an ONNX reference was written in."""
 
     def __init__(self, job: Job, case: Case | None = None) -> None:
         self._job, self._case, self._family = job, case or job.case, job.family
@@ -63,7 +69,19 @@ class Weights:
         graph = Graph.load(self.path)
         if graph.precision in QUANTISED:
             raise InputError(f"{self.path} is quantised; the reference must be float. To check it, give it as --onnx")
+        self.rounded_to = HALVES.get(graph.precision)
         return widen(graph)
+
+    def require_as_fine_as(self, deployed: Graph | None) -> None:
+        """A right FP32 file differs from its own FP16 copy in every weight, and its layers would be blamed for that."""
+        if deployed is None or deployed.precision != "fp32" or self.graph is None or self.rounded_to is None:
+            return
+        half = helper.tensor_dtype_to_np_dtype(self.rounded_to)
+        samples = [array.ravel()[:64] for array in deployed.weights.values() if array.dtype == np.float32]
+        with np.errstate(over="ignore"):
+            finer = sum(not np.array_equal(values, values.astype(half).astype(np.float32)) for values in samples)
+        if finer > max(1, len(samples) / 2):
+            raise InputError(f"{self.path} has half-precision weights, and --onnx has finer ones; swap the two files")
 
     @cached_property
     def module(self) -> "nn.Module | None":
