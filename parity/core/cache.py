@@ -6,6 +6,7 @@ import shutil
 from collections.abc import Callable
 from functools import cache
 from importlib import metadata, util
+from itertools import chain
 from pathlib import Path
 from typing import TypeVar
 
@@ -54,9 +55,10 @@ def version(*distributions: str) -> str | None:
 
 @cache
 def code(*modules: str) -> str:
-    """A hash of these modules' source, for keys of entries that their code produces."""
-    specs = [util.find_spec(module) for module in modules]
-    return digest(*(Path(spec.origin) for spec in specs if spec and spec.origin))
+    """A hash of these modules' or packages' source, for keys of entries that their code produces."""
+    files = [Path(spec.origin) for spec in map(util.find_spec, modules) if spec and spec.origin]
+    groups = (sorted(file.parent.glob("*.py")) if file.stem == "__init__" else [file] for file in files)
+    return digest(*chain.from_iterable(groups))
 
 
 def folder(kind: str, key: str, build: Callable[[Path], object]) -> Path:

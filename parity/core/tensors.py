@@ -93,5 +93,5 @@ def to_numpy(tensor: DeviceArray) -> Array:
     """A host array. Torch's BF16 and FP8, which NumPy lacks, widen to float32."""
     if isinstance(tensor, np.ndarray):
         return tensor
-    narrow = tensor.is_floating_point() and tensor.element_size() < 4
-    return (tensor.float() if narrow else tensor).detach().cpu().numpy()
+    narrow = tensor.dtype.is_floating_point and tensor.dtype.itemsize < 4
+    return (tensor.float() if narrow else tensor).numpy(force=True)

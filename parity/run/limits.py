@@ -106,7 +106,7 @@ def yardstick(reference: Reference, precision: Precision) -> Yardstick:
             distorted += distortion(pipeline, exact, rounded) if quantised else 0.0
         return Yardstick(meter.totals(), total, distorted)
 
-    code = cache.code(__name__, "parity.compare.detections", type(reference.pipeline).__module__)
+    code = cache.code(__name__, "parity.graph.replay", "parity.compare.detections", type(reference.pipeline).__module__)
     parts = precision, quantised and quantised.digest, reference.samples_key, code
     return reference.remember("yardstick", Yardstick, measure, *parts)
 

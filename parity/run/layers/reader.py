@@ -180,15 +180,29 @@ class LayerReader:
             if (value := self._like(right, take(name))) is None:
                 return None
             meter.add(name, right, value)
-            return self._tensor(value).to(right.dtype)
+            value = self._tensor(value)
+            return value if value.dtype == right.dtype else value.to(right.dtype)
 
         self._replay.run(self._placed(feeds), visit)
 
     def emulated(self, feeds: Tensors, names: Collection[str], precision: Precision) -> dict[str, Stats]:
         """The isolated error that a faultless runtime would show, if it showed these tensors."""
-        if precision in QUANTISED:
-            return self._isolated_in(self.graph, "fp32", feeds, {name: self._tensors[name] for name in names})
-        return self._isolated_in(self.reference.graph, precision, feeds, {name: name for name in names})
+        rounding: Precision = "fp32" if precision in QUANTISED else precision
+        graph = self.graph if precision in QUANTISED else self.reference.graph
+        own = {name: self._tensors[name] if precision in QUANTISED else name for name in names}
+        measure = partial(self._isolated_in, graph, rounding, feeds, own)
+        code = cache.code(__name__, "parity.graph.replay")
+        parts = (
+            graph.digest,
+            rounding,
+            own,
+            self.engine.device,
+            code,
+            self.reference.input_stage,
+            *feeds,
+            *feeds.values(),
+        )
+        return self.reference.remember("emulated", dict[str, Stats], measure, *parts)
 
     def unrounded(self, feeds: Tensors, names: Collection[str]) -> dict[str, Stats]:
         """The isolated error of a quantised target, if its activations are left in float."""
@@ -211,10 +225,12 @@ class LayerReader:
             return value
         import torch
 
-        return torch.as_tensor(value, device=self.engine.device)
+        return (
+            torch.from_numpy(value) if self.engine.device == "cpu" else torch.tensor(value, device=self.engine.device)
+        )
 
 
 def _is_float(tensor: DeviceArray) -> bool:
     if isinstance(tensor, np.ndarray):
         return tensor.dtype.kind == "f"
-    return hasattr(tensor, "is_floating_point") and tensor.is_floating_point()
+    return hasattr(tensor, "is_floating_point") and tensor.dtype.is_floating_point
