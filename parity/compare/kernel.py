@@ -4,6 +4,7 @@ Importing Numba and loading from its cache takes longer than comparing a gigabyt
 code goes into Parity's own cache, and later processes load it with llvmlite alone.
 """
 
+import contextlib
 import ctypes
 import math
 import threading
@@ -67,6 +68,18 @@ def as_float32(array: Array) -> Array:
     halves, out = np.ascontiguousarray(array), np.empty(array.size, np.float32)
     _function("from_half")(halves.ctypes.data, out.ctypes.data, out.size)
     return out
+
+
+def compile_ahead() -> None:
+    """For a process that waits on another: fill an empty cache meanwhile, on a thread. Any error comes again at use."""
+    from parity.core import cache as store
+
+    def work() -> None:
+        with contextlib.suppress(Exception):
+            if not any(store.root().glob("kernel-scan-*")):
+                _function("scan")
+
+    threading.Thread(target=work).start()
 
 
 @cache

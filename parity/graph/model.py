@@ -63,6 +63,12 @@ class Graph:
     def draft(self) -> onnx.ModelProto:
         return joined(self.outline, {})
 
+    def around(self, body: onnx.GraphProto) -> onnx.ModelProto:
+        """A model of `body`, with this one's operator sets and functions."""
+        version = max(self.outline.ir_version, 4)  # Before 4, every weight had to be an input.
+        opsets, functions = self.outline.opset_import, self.outline.functions
+        return onnx.ModelProto(ir_version=version, opset_import=opsets, functions=functions, graph=body)
+
     def copy_model(self) -> onnx.ModelProto:
         """With its weights inside."""
         return joined(self.outline, self.weights)
@@ -120,9 +126,7 @@ class Graph:
     @cached_property
     def values(self) -> dict[str, onnx.ValueInfoProto]:
         """The type and shape of each tensor, as far as inference can tell."""
-        light = onnx.ModelProto(ir_version=self.outline.ir_version)
-        light.opset_import.extend(self.outline.opset_import)
-        light.functions.extend(self.outline.functions)
+        light = self.around(onnx.GraphProto())
         source, graph = self.outline.graph, light.graph
         graph.node.extend(source.node)
         graph.input.extend(value for value in source.input if value.name not in self.initializers)

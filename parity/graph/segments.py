@@ -8,7 +8,7 @@ from functools import partial
 from onnx import NodeProto, TensorProto, ValueInfoProto, helper
 
 from parity.core.tensors import Tensors
-from parity.graph.model import Graph, keep_only, reads
+from parity.graph.model import Graph, reads
 from parity.graph.session import Session
 
 SEGMENT_ELEMENTS = 1 << 24
@@ -67,23 +67,29 @@ def cut(graph: Graph, wanted: Collection[str], shapes: Mapping[str, tuple[int, .
         outputs = {name for name in made if name in wanted or name in passed}
         if end == len(working):
             outputs |= set(wanted) - varying | {spec.name for spec in graph.inputs if spec.name in wanted}
-        parts.append(_part(graph, [*constant, *working[start:end]], varying - made, outputs))
+        parts.append(_part(graph, [*constant, *working[start:end]], outputs, varying))
         start, held, given = end, 0, passed
     parts = [part for part in parts if part.outputs]
     return parts if len(parts) > 1 else [graph.exposing(sorted(wanted))]
 
 
-def _part(graph: Graph, nodes: list[NodeProto], others: set[str], outputs: set[str]) -> Graph:
-    """These nodes alone. What they need of `others` becomes an input."""
-    model = graph.draft()
-    keep_only(model.graph.node, {node.name for node in nodes})
-    del model.graph.output[:], model.graph.value_info[:]
-    needed = {name for node in nodes for name in reads(node) if name in others and name in graph.producer}
-    for entries, names in ((model.graph.input, needed), (model.graph.output, outputs)):
-        for name in sorted(names):
-            kind = graph.element_type(name)
-            entries.append(helper.make_tensor_value_info(name, kind, None) if kind else ValueInfoProto(name=name))
-    return Graph(model, graph.weights).computing(outputs)
+def _part(graph: Graph, nodes: list[NodeProto], outputs: set[str], varying: set[str]) -> Graph:
+    """Those of `nodes` that `outputs` need. The `varying` tensors that none of them makes are its inputs."""
+    needed, kept = set(outputs), []
+    for node in reversed(nodes):
+        if not needed.isdisjoint(node.output):
+            kept.append(node)
+            needed.update(reads(node))
+    inputs = needed & varying - {name for node in kept for name in node.output}
+
+    def described(names: set[str]) -> list[ValueInfoProto]:
+        kinds = ((name, graph.element_type(name)) for name in sorted(names))
+        return [helper.make_tensor_value_info(x, kind, None) if kind else ValueInfoProto(name=x) for x, kind in kinds]
+
+    stored = [graph.initializers[name] for name in sorted(needed & graph.initializers.keys())]
+    body = helper.make_graph(kept[::-1], "part", described(inputs), described(outputs), stored)
+    body.sparse_initializer.extend(graph.outline.graph.sparse_initializer)
+    return Graph(graph.around(body), graph.weights)
 
 
 def _sizes(graph: Graph, shapes: Mapping[str, tuple[int, ...]]) -> dict[str, int]:

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import TypeAlias
 
 import parity
+from parity.compare.kernel import compile_ahead
 from parity.core import cache
 from parity.core.case import QUANTISED
 from parity.core.devices import gpu_name
@@ -51,6 +52,8 @@ class Run:
 
     def describe(self) -> Results:
         """Open the reference and dump its stages. The results hold no target yet, and so no pass."""
+        if isinstance(self.worker, ChildWorker):
+            compile_ahead()
         return self.worker.run(partial(_describe, dump=self._check is check_target))
 
     def check(self, plan: TargetPlan) -> Outcome:

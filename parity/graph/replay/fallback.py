@@ -54,8 +54,5 @@ class Fallback:
     def _open(self, feeds: dict[str, Any]) -> Session:
         inputs = [self._declared(name, value) for name, value in feeds.items()]
         outputs = [ValueInfoProto(name=name) for name in self.node.output if name]
-        source = self.graph.outline
         body = helper.make_graph([self.node], "node", inputs, outputs)
-        model = helper.make_model(body, opset_imports=source.opset_import, functions=source.functions)
-        model.ir_version = source.ir_version
-        return Session(Graph(model), literal=True)
+        return Session(Graph(self.graph.around(body)), literal=True)
