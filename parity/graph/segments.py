@@ -4,6 +4,7 @@ import math
 import threading
 from collections.abc import Collection, Iterator, Mapping
 from functools import partial
+from typing import TypeAlias
 
 from onnx import NodeProto, TensorProto, ValueInfoProto, helper
 
@@ -17,6 +18,9 @@ SEGMENT_ELEMENTS = 1 << 24
 _NAMED_TYPES = range(TensorProto.FLOAT, TensorProto.UINT64 + 1)
 """Those that NumPy can carry from one session to the next."""
 
+_MOST_AXES = 8
+_Outline: TypeAlias = tuple[int | None, ...]
+
 
 class Segments:
     """Yields these tensors and the graph's outputs, a few at a time, from ONNX Runtime with no optimisation."""
@@ -24,23 +28,29 @@ class Segments:
     def __init__(self, graph: Graph, names: Collection[str], *, cuda: bool = False, tf32: bool = False) -> None:
         self._graph, self._open = graph, partial(Session, literal=True, cuda=cuda, tf32=tf32)
         self._wanted = {*names, *(spec.name for spec in graph.outputs)}
-        self._parts: list[tuple[Session, list[str]]] = []
+        self._parts: list[Graph] = []
+        self._sessions: dict[tuple[int, tuple[_Outline, ...]], Session] = {}
         self._opening = threading.Lock()
 
     def __call__(self, feeds: Tensors) -> Iterator[Tensors]:
         with self._opening:
-            self._parts = self._parts or self._opened(feeds)
-        last_use = {name: index for index, (_, inputs) in enumerate(self._parts) for name in inputs}
+            self._parts = self._parts or cut(self._graph, self._wanted, {name: x.shape for name, x in feeds.items()})
+        last_use = {spec.name: index for index, part in enumerate(self._parts) for spec in part.inputs}
         live = dict(feeds)
-        for index, (session, inputs) in enumerate(self._parts):
-            made = session.run({name: live[name] for name in inputs})
+        for index, part in enumerate(self._parts):
+            made = self._run(index, {spec.name: live[spec.name] for spec in part.inputs})
             live = {name: array for name, array in (live | made).items() if last_use.get(name, -1) > index}
             yield {name: made.pop(name) for name in self._wanted & made.keys()}
 
-    def _opened(self, feeds: Tensors) -> list[tuple[Session, list[str]]]:
-        parts = cut(self._graph, self._wanted, {name: array.shape for name, array in feeds.items()})
-        # Each part's arena would keep that part's tensors, and so all of them.
-        return [(self._open(part, arena=len(parts) == 1), [spec.name for spec in part.inputs]) for part in parts]
+    def _run(self, index: int, feeds: Tensors) -> Tensors:
+        whole = len(self._parts) == 1
+        outlines = () if whole else tuple(_outline(array.shape) for array in feeds.values())
+        with self._opening:
+            if (key := (index, outlines)) not in self._sessions:
+                part = self._parts[index] if whole else _taking(self._parts[index], outlines)
+                # Each part's arena would keep that part's tensors, and so all of them.
+                self._sessions[key] = self._open(part, arena=whole)
+        return self._sessions[key].run(feeds)
 
 
 def cut(graph: Graph, wanted: Collection[str], shapes: Mapping[str, tuple[int, ...]]) -> list[Graph]:
@@ -88,8 +98,19 @@ def _part(graph: Graph, nodes: list[NodeProto], outputs: set[str], varying: set[
 
     stored = [graph.initializers[name] for name in sorted(needed & graph.initializers.keys())]
     body = helper.make_graph(kept[::-1], "part", described(inputs), described(outputs), stored)
-    body.sparse_initializer.extend(graph.outline.graph.sparse_initializer)
     return Graph(graph.around(body), graph.weights)
+
+
+def _outline(shape: tuple[int, ...]) -> _Outline:
+    """What ONNX Runtime must be told of a part's input: Scan needs ranks, and Resize the length of its sizes."""
+    return shape if len(shape) == 1 and shape[0] <= _MOST_AXES else (None,) * len(shape)
+
+
+def _taking(part: Graph, outlines: tuple[_Outline, ...]) -> Graph:
+    model = part.draft()
+    for value, shape in zip(model.graph.input, outlines, strict=True):
+        value.CopyFrom(helper.make_tensor_value_info(value.name, value.type.tensor_type.elem_type, shape))
+    return Graph(model, part.weights)
 
 
 def _sizes(graph: Graph, shapes: Mapping[str, tuple[int, ...]]) -> dict[str, int]:

@@ -22,6 +22,12 @@ BODIES = {
         d = If(t) <then_branch = g () => (float[n, 4] u) { u = Add(a, x) },
                    else_branch = h () => (float[n, 4] v) { v = Neg(c) }>
         y = Add(d, c)""",
+    "a scan, which needs its inputs' ranks": """a = Relu(x) b = Neg(a)
+        c = Scan(b) <num_scan_inputs = 1, body = g (float[] u) => (float[] v) { v = Abs(u) }>
+        d = Neg(c) y = Abs(d)""",
+    "sizes from an earlier part": """s = Shape(x) a = Relu(x) b = Neg(a) k = Constant<value = int64[2] {-1, 4}>()
+        f = Reshape(b, k) c = Resize(f, , , s) d = Neg(c) y = Abs(d)""",
+    "a rank that varies": "a = Relu(x) b = Squeeze(a) c = Neg(b) d = Add(c, a) y = Abs(d)",
     "a dead end": "a = Relu(x) b = Neg(a) y = Abs(b) c = Neg(x) d = Neg(c)",
 }
 FEEDS = {"x": np.random.default_rng(0).normal(size=(3, 4)).astype(np.float32)}
