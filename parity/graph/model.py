@@ -183,7 +183,7 @@ def _opened(path: Path) -> Iterator[onnx.ModelProto]:
         if not model.graph.node or not model.graph.output:
             raise ValueError("it holds no graph")
         yield model
-    except (OSError, DecodeError, ValueError, onnx.checker.ValidationError) as error:
+    except (OSError, DecodeError, ValueError, IndexError, onnx.checker.ValidationError) as error:
         raise InputError(f"{path}: not a readable ONNX model ({one_line(error)})") from error
 
 

@@ -9,8 +9,9 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, TypeAlias
 
+import numpy as np
 import onnx
-from onnx import ModelProto, TensorProto, helper, numpy_helper
+from onnx import ModelProto, SparseTensorProto, TensorProto, helper, numpy_helper
 
 from parity.core.tensors import Array
 
@@ -40,15 +41,21 @@ def stored_as(name: str, array: Array, weights: dict[str, Array]) -> TensorProto
 
 
 def taken_apart(model: ModelProto, known: Weights) -> tuple[ModelProto, dict[str, Array]]:
-    """The outline of `model`, and the arrays of its stubs, of which `known` has those that were stubs before."""
-    weights = {tensor.name: known[tensor.name] for tensor in model.graph.initializer if is_stub(tensor)}
-    if not any(map(_is_heavy, model.graph.initializer)):
+    """The outline of `model`, and the arrays of its stubs, of which `known` has those that were stubs before.
+
+    As in ONNX Runtime, the last initializer of a name counts, and sparse ones become dense.
+    """
+    graph = model.graph
+    last = {tensor.name: tensor for tensor in graph.initializer}
+    weights = {name: known[name] for name, tensor in last.items() if is_stub(tensor)}
+    if len(last) == len(graph.initializer) and not graph.sparse_initializer and not any(map(_is_heavy, last.values())):
         return model, weights
-    tensors = [
-        stored_as(tensor.name, numpy_helper.to_array(tensor), weights) if _is_heavy(tensor) else tensor
-        for tensor in model.graph.initializer
-    ]
-    return _with_initializers(model, tensors), weights  # A new message, since one never gives memory back.
+    for name, tensor in last.items():
+        if _is_heavy(tensor):
+            last[name] = stored_as(name, numpy_helper.to_array(tensor), weights)
+    for sparse in graph.sparse_initializer:
+        last[sparse.values.name] = stored_as(sparse.values.name, _dense(sparse), weights)
+    return _with_initializers(model, list(last.values())), weights  # A new message, since one never gives memory back.
 
 
 def joined(outline: ModelProto, weights: Weights) -> ModelProto:
@@ -86,9 +93,18 @@ def _is_heavy(tensor: TensorProto) -> bool:
     return tensor.HasField("raw_data") and _is_large(tensor)
 
 
-def _with_initializers(model: ModelProto, tensors: list[TensorProto]) -> ModelProto:
-    def fields(message: Any, but: str) -> dict[str, Any]:
-        return {field.name: value for field, value in message.ListFields() if field.name != but}
+def _dense(sparse: SparseTensorProto) -> Array:
+    values, places = numpy_helper.to_array(sparse.values), numpy_helper.to_array(sparse.indices)
+    array = np.zeros(tuple(sparse.dims), values.dtype)
+    array[tuple(places.T) if places.ndim > 1 else np.unravel_index(places, array.shape)] = values
+    return array
 
-    graph = onnx.GraphProto(**fields(model.graph, "initializer"), initializer=tensors)
+
+def _with_initializers(model: ModelProto, tensors: list[TensorProto]) -> ModelProto:
+    def fields(message: Any, *but: str) -> dict[str, Any]:
+        found = {field.name: value for field, value in message.ListFields() if field.name not in but}
+        # Protobuf reads a description that is not UTF-8, as bytes, but will not take it back.
+        return {name: x.decode(errors="replace") if isinstance(x, bytes) else x for name, x in found.items()}
+
+    graph = onnx.GraphProto(**fields(model.graph, "initializer", "sparse_initializer"), initializer=tensors)
     return ModelProto(**fields(model, "graph"), graph=graph)

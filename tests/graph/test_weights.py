@@ -80,3 +80,33 @@ def test_weights_that_are_cut_short_are_refused(tmp_path):
     (tmp_path / "w.bin").write_bytes((tmp_path / "w.bin").read_bytes()[:20000])
     with pytest.raises(InputError, match="not a readable ONNX model"):
         Graph.load(tmp_path / "m.onnx")
+
+
+def repeated(proto):
+    proto.graph.initializer[0].CopyFrom(numpy_helper.from_array(-W, "w"))
+    proto.graph.initializer.append(numpy_helper.from_array(W, "w"))
+    return proto.SerializeToString()
+
+
+def sparse(proto, places=None):
+    values = numpy_helper.from_array(W.ravel()[::-1], "w")
+    places = numpy_helper.from_array(np.arange(W.size)[::-1] if places is None else places)
+    del proto.graph.initializer[0]
+    proto.graph.sparse_initializer.append(helper.make_sparse_tensor(values, places, W.shape))
+    return proto.SerializeToString()
+
+
+def sparse_by_coordinates(proto):
+    return sparse(proto, np.argwhere(np.ones_like(W))[::-1])
+
+
+def described_in_latin_1(proto):
+    return proto.SerializeToString().replace(b"kept", b"caf\xe9")
+
+
+@pytest.mark.parametrize("written", [repeated, sparse, sparse_by_coordinates, described_in_latin_1])
+def test_an_odd_file_gives_the_plain_graph(written, tmp_path):
+    (tmp_path / "m.onnx").write_bytes(written(model()))
+    graph = Graph.load(tmp_path / "m.onnx")
+    for got in (Session(graph).run(FEEDS), Session(graph, literal=True).run(FEEDS), Replay(graph).run(FEEDS)):
+        np.testing.assert_allclose(got["y"][0], W.sum(0) + W[0], atol=1e-4)
