@@ -21,8 +21,28 @@ def to_qdq(graph: Graph) -> Graph:
     """The same arithmetic with node names kept; `graph` itself if it has nothing to rewrite."""
     codes = {node.output[0] for node in graph.nodes if node.op_type == "QuantizeLinear"}
     if any(node.op_type in _LOWERED or (_moves(graph, node) and node.input[0] in codes) for node in graph.nodes):
-        return _Lowering(graph).result()
-    return graph
+        graph = _Lowering(graph).result()
+    return _with_float_tables(graph)
+
+
+def _with_float_tables(graph: Graph) -> Graph:
+    """A quantised embedding looks up codes and then scales them. Scaled first, its table is a weight like any other."""
+    outputs, scalers = {spec.name for spec in graph.outputs}, {}
+    for node in graph.nodes:
+        if node.op_type == "Gather" and node.input[0] in graph.initializers and node.output[0] not in outputs:
+            users = graph.consumers.get(node.output[0], [])
+            if [(user.op_type, user.input[:1]) for user in users] == [("DequantizeLinear", node.output[:])]:
+                scale = graph.constant(users[0].input[1])
+                if scale is not None and scale.size == 1:
+                    scalers[node.name] = users[0].name
+    if not scalers:
+        return graph
+    model = graph.draft()
+    nodes = {node.name: node for node in model.graph.node}
+    for lookup, scaler in ((nodes[first], nodes[second]) for first, second in scalers.items()):
+        scaler.input[0], lookup.output[0] = lookup.input[0], scaler.output[0]
+        scaler.output[0] = lookup.input[0] = f"{lookup.output[0]}/table"
+    return Graph(model, graph.weights)
 
 
 def _moves(graph: Graph, node: NodeProto) -> bool:

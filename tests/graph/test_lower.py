@@ -12,6 +12,7 @@ from parity.core.case import ExportSettings
 from parity.graph.export import export
 from parity.graph.lower import to_qdq
 from parity.graph.model import Graph
+from parity.graph.pairing import pair_graphs
 from parity.graph.quantisers import quantisers, without_activation_quantisers
 from parity.graph.replay import Replay
 from parity.graph.session import Session
@@ -92,3 +93,15 @@ def test_stripping_gives_the_float_model_back_with_its_relus(source, form):
 def test_nothing_to_do_gives_the_same_graph(source):
     graph, qdq = Graph.load(source), quantised(source, "qdq")
     assert to_qdq(qdq) is qdq and without_activation_quantisers(graph) is graph
+
+
+def test_a_quantised_embedding_is_known_for_the_reference_s(tmp_path):
+    torch.manual_seed(0)
+    feeds = {"ids": np.array([[3, 1, 40]])}
+    reference = export(nn.Sequential(nn.Embedding(64, 32), nn.Tanh()).eval(), feeds, ["y"], ExportSettings())
+    ort.quantize_dynamic(reference.copy_model(), tmp_path / "int8.onnx")
+    graph = Graph.load(tmp_path / "int8.onnx")
+    lowered = to_qdq(graph)
+    assert np.array_equal(Session(lowered).run(feeds)["y"], Session(graph).run(feeds)["y"])
+    pairs = pair_graphs(reference, lowered, lambda: ({}, {}))
+    assert [(pair.op, pair.proven) for pair in pairs] == [("Gather", True), ("Tanh", True)]
