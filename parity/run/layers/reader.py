@@ -191,18 +191,9 @@ class LayerReader:
         graph = self.graph if precision in QUANTISED else self.reference.graph
         own = {name: self._tensors[name] if precision in QUANTISED else name for name in names}
         measure = partial(self._isolated_in, graph, rounding, feeds, own)
-        code = cache.code(__name__, "parity.graph.replay")
-        parts = (
-            graph.digest,
-            rounding,
-            own,
-            self.engine.device,
-            code,
-            self.reference.input_stage,
-            *feeds,
-            *feeds.values(),
-        )
-        return self.reference.remember("emulated", dict[str, Stats], measure, *parts)
+        code = cache.code(__name__, "parity.graph.replay", "parity.compare"), cache.version("torch")
+        parts = graph.digest, rounding, own, self.engine.device, code, self.reference.input_stage
+        return self.reference.remember("emulated", dict[str, Stats], measure, *parts, *feeds, *feeds.values())
 
     def unrounded(self, feeds: Tensors, names: Collection[str]) -> dict[str, Stats]:
         """The isolated error of a quantised target, if its activations are left in float."""
