@@ -64,9 +64,7 @@ def main():
     with tempfile.TemporaryDirectory() as scratch:
         folder, reference = Path(scratch), Reference(Job.of("yolov8", **case))
         out = arguments.out or folder / "out"
-        save_graph(
-            quantise_with_defaults(reference.graph, reference.calibration_feeds()), folder / "default.onnx"
-        )
+        save_graph(quantise_with_defaults(reference.graph, reference.calibration_feeds()), folder / "default.onnx")
         started, used = time.perf_counter(), time.process_time()
         results = api.repair("yolov8", onnx=folder / "default.onnx", limit=arguments.limit, out=out, **case)
         seconds = f"{time.perf_counter() - started:.1f} s ({time.process_time() - used:.1f} CPU s)"

@@ -17,7 +17,7 @@ BODIES = {
         d = Reshape(c, s) y = Mul(d, k)""",
     "a sequence": """a = Relu(x) q = SplitToSequence<axis = 1>(a) b = Neg(a) c = Neg(b)
         d = ConcatFromSequence<axis = 1>(q) y = Add(c, d)""",
-    "a type that NumPy lacks": "a = Relu(x) h = Cast<to = 16>(a) b = Neg(a) c = Cast<to = 1>(h) d = Add(b, c) y = Abs(d)",
+    "a type NumPy lacks": "a = Relu(x) h = Cast<to = 16>(a) b = Neg(a) c = Cast<to = 1>(h) d = Add(b, c) y = Abs(d)",
     "a body that reads from outside": """a = Relu(x) b = Neg(a) c = Abs(b) t = Constant<value = bool {1}>()
         d = If(t) <then_branch = g () => (float[n, 4] u) { u = Add(a, x) },
                    else_branch = h () => (float[n, 4] v) { v = Neg(c) }>
