@@ -8,7 +8,8 @@ from onnx import NodeProto
 
 from parity.compare.kernel import as_float32
 from parity.core.tensors import Array
-from parity.graph.model import FLOAT_TYPES, QUANTISERS, Graph, attributes
+from parity.graph.model import FLOAT_TYPES, QUANTISERS, Graph
+from parity.graph.nodes import attributes
 
 _FOLDING = 1e-5
 """Exporters fold BatchNorm in different orders, which moves the last few bits."""

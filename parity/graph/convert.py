@@ -11,7 +11,8 @@ from onnx import NodeProto, TensorProto, helper, numpy_helper
 from parity.compare.kernel import as_float32
 from parity.core.errors import UnsupportedError, one_line
 from parity.core.tensors import Tensors
-from parity.graph.model import QUANTISERS, STANDARD_DOMAINS, Graph, drop_unused, keep_only, reads, subgraphs
+from parity.graph.model import QUANTISERS, STANDARD_DOMAINS, Graph
+from parity.graph.nodes import drop_unused, keep_only, reads, subgraphs
 from parity.graph.weights import is_stub, stored_as
 
 HALVES = {"fp16": TensorProto.FLOAT16, "bf16": TensorProto.BFLOAT16}

@@ -16,8 +16,9 @@ import torch
 from parity.core.case import ExportSettings
 from parity.core.errors import InputError, ParityError, one_line
 from parity.core.tensors import ShapeRange, Tensors
-from parity.graph.model import QUANTISERS, Graph, drop_unused, reads
+from parity.graph.model import QUANTISERS, Graph
 from parity.graph.modules import is_program
+from parity.graph.nodes import drop_unused, reads
 from parity.graph.session import Session
 from parity.graph.weights import stored_as
 

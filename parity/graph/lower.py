@@ -6,7 +6,8 @@ from typing import Any
 import numpy as np
 from onnx import NodeProto, TensorProto, helper, numpy_helper
 
-from parity.graph.model import Graph, attributes, drop_unused
+from parity.graph.model import Graph
+from parity.graph.nodes import attributes, drop_unused
 
 _UNARY = {"QLinearSigmoid", "QLinearLeakyRelu", "QLinearSoftmax", "QLinearAveragePool", "QLinearGlobalAveragePool"}
 _BINARY = {"QLinearAdd", "QLinearMul", "QLinearMatMul"}

@@ -11,7 +11,8 @@ from msgspec import Struct
 
 from parity.core.tensors import Tensors
 from parity.graph.fingerprints import Fingerprint, distances, fingerprint, graph_fingerprints
-from parity.graph.model import Graph, reads
+from parity.graph.model import Graph
+from parity.graph.nodes import reads
 
 if TYPE_CHECKING:
     import torch

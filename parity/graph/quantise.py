@@ -12,7 +12,8 @@ from parity.core.errors import UnsupportedError
 from parity.core.tensors import Array, Tensors
 from parity.graph.calibrate import STEPS, calibrate
 from parity.graph.convert import at_opset, replace_nodes, widen
-from parity.graph.model import WEIGHTED, Graph, attributes, drop_unused
+from parity.graph.model import WEIGHTED, Graph
+from parity.graph.nodes import attributes, drop_unused
 from parity.graph.session import Session
 
 _FORMATS: dict[str, tuple[type, float, int]] = {"int8": (np.int8, STEPS, 13), "fp8": (ml_dtypes.float8_e4m3fn, 448, 19)}

@@ -7,7 +7,8 @@ from onnx import NodeProto, TensorProto, helper, numpy_helper
 
 from parity.core.tensors import Array
 from parity.graph.lower import to_qdq
-from parity.graph.model import FP8_TYPES, QUANTISERS, Graph, attributes, drop_unused
+from parity.graph.model import FP8_TYPES, QUANTISERS, Graph
+from parity.graph.nodes import attributes, drop_unused
 
 LIMITS: dict[int, tuple[float, float]] = {
     TensorProto.INT4: (-8, 7),

@@ -9,7 +9,8 @@ from typing import TypeAlias
 from onnx import NodeProto, TensorProto, ValueInfoProto, helper
 
 from parity.core.tensors import Tensors
-from parity.graph.model import Graph, reads
+from parity.graph.model import Graph
+from parity.graph.nodes import reads
 from parity.graph.session import Session
 
 SEGMENT_ELEMENTS = 1 << 24

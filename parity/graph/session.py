@@ -10,7 +10,8 @@ import onnx
 from parity.core.devices import cores
 from parity.core.errors import ParityError, one_line
 from parity.core.tensors import Tensors
-from parity.graph.model import Graph, keep_only
+from parity.graph.model import Graph
+from parity.graph.nodes import keep_only
 from parity.graph.weights import joined
 
 if TYPE_CHECKING:

@@ -8,7 +8,8 @@ import numpy as np
 from onnx import NodeProto, defs, helper
 
 from parity.graph.constants import Stored, changes_only_precision, folded, stored
-from parity.graph.model import QUANTISERS, STANDARD_DOMAINS, WEIGHTED, Graph, attributes, reads
+from parity.graph.model import QUANTISERS, STANDARD_DOMAINS, WEIGHTED, Graph
+from parity.graph.nodes import attributes, reads
 
 _RESIZE_MODES = ("mode", "coordinate_transformation_mode", "nearest_mode")
 _COMMUTATIVE = ("Add", "Mul")

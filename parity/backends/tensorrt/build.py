@@ -13,7 +13,8 @@ from parity.core.devices import gpu_missing
 from parity.core.errors import InputError, UnsupportedError
 from parity.core.tensors import ShapeRange, Tensors
 from parity.graph.calibrate import PERCENTILE
-from parity.graph.model import Graph, drop_unused
+from parity.graph.model import Graph
+from parity.graph.nodes import drop_unused
 from parity.graph.session import Session
 from parity.graph.storage import loadable
 from parity.graph.weights import stored_as

@@ -6,7 +6,8 @@ import numpy as np
 from onnx import NodeProto, TensorProto
 
 from parity.graph.lower import to_qdq
-from parity.graph.model import WEIGHTED, Graph, attributes
+from parity.graph.model import WEIGHTED, Graph
+from parity.graph.nodes import attributes
 from parity.graph.quantisers import Quantiser, quantiser_behind, quantisers
 
 _TENSORRT_TYPES = (TensorProto.INT8, TensorProto.FLOAT8E4M3FN, TensorProto.INT4, TensorProto.FLOAT4E2M1)

@@ -11,7 +11,8 @@ from onnx import NodeProto
 from torch import Tensor
 
 from parity.core.errors import UnsupportedError
-from parity.graph.model import QUANTISERS, Graph, attributes
+from parity.graph.model import QUANTISERS, Graph
+from parity.graph.nodes import attributes
 from parity.graph.quantisers import LIMITS, Quantiser, quantisers
 from parity.graph.replay.numbers import HALVES, to_codes
 from parity.graph.replay.quantisation import along, dynamic_range

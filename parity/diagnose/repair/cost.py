@@ -5,7 +5,8 @@ import math
 from onnx import helper
 
 from parity.core.tensors import Tensors
-from parity.graph.model import WEIGHTED, Graph, attributes
+from parity.graph.model import WEIGHTED, Graph
+from parity.graph.nodes import attributes
 from parity.graph.session import Session
 
 

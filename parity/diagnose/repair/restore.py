@@ -8,7 +8,8 @@ from parity.core.tensors import Array, to_numpy
 from parity.diagnose.blame.weights import weight_sites
 from parity.graph.convert import redirect, widen
 from parity.graph.lower import to_qdq
-from parity.graph.model import Graph, attributes, drop_unused
+from parity.graph.model import Graph
+from parity.graph.nodes import attributes, drop_unused
 from parity.graph.quantisers import without_activation_quantisers
 from parity.graph.replay import Replay
 from parity.graph.weights import stored_as

@@ -8,7 +8,8 @@ from torch import Tensor
 
 from parity.core.errors import ParityError
 from parity.core.tensors import to_numpy
-from parity.graph.model import Graph, reads
+from parity.graph.model import Graph
+from parity.graph.nodes import reads
 from parity.graph.replay.numbers import DTYPES, as_tensor
 from parity.graph.session import Session
 

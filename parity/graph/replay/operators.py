@@ -8,7 +8,8 @@ from typing import Any, TypeAlias
 from onnx import NodeProto
 from torch import Tensor
 
-from parity.graph.model import Graph, attributes
+from parity.graph.model import Graph
+from parity.graph.nodes import attributes
 from parity.graph.quantisers import Quantiser, quantiser_behind
 
 Function: TypeAlias = Callable[..., Any]

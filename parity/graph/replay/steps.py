@@ -10,7 +10,8 @@ from torch import Tensor
 
 from parity.core.case import Precision
 from parity.core.errors import ParityError, one_line
-from parity.graph.model import QUANTISERS, STANDARD_DOMAINS, WEIGHTED, Graph, reads
+from parity.graph.model import QUANTISERS, STANDARD_DOMAINS, WEIGHTED, Graph
+from parity.graph.nodes import reads
 from parity.graph.replay import arithmetic, layers, movement, quantisation, resize  # noqa: F401 (they register)
 from parity.graph.replay.fallback import Fallback
 from parity.graph.replay.numbers import HALVES, as_tensor, round_to, round_to_tf32

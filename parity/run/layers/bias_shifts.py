@@ -12,7 +12,8 @@ from onnx import numpy_helper
 
 from parity.core.tensors import Array, DeviceArray, to_numpy
 from parity.graph.constants import stored
-from parity.graph.model import WEIGHTED, Graph, drop_unused
+from parity.graph.model import WEIGHTED, Graph
+from parity.graph.nodes import drop_unused
 from parity.graph.pairing import Pair
 
 _WIDESPREAD = 0.25
