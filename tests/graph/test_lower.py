@@ -9,6 +9,7 @@ from onnxruntime import quantization as ort
 from torch import nn
 
 from parity.core.case import ExportSettings
+from parity.diagnose.blame.weights import weight_sites
 from parity.graph.export import export
 from parity.graph.lower import to_qdq
 from parity.graph.model import Graph
@@ -105,3 +106,18 @@ def test_a_quantised_embedding_is_known_for_the_reference_s(tmp_path):
     assert np.array_equal(Session(lowered).run(feeds)["y"], Session(graph).run(feeds)["y"])
     pairs = pair_graphs(reference, lowered, lambda: ({}, {}))
     assert [(pair.op, pair.proven) for pair in pairs] == [("Gather", True), ("Tanh", True)]
+
+
+def test_blame_says_which_tables_it_cannot_undo(tmp_path):
+    text = """<ir_version: 8, opset_import: ["": 17]>
+        g (int64[n] ids) => (float[n, 32] y) <int64 a = {0}, int64 b = {1}> {
+        n = Size(ids) places = Range(a, n, b) [words] w = Gather(first, ids) [positions] p = Gather(second, places)
+        y = Add(w, p) }"""
+    model, rng = onnx.parser.parse_model(text), np.random.default_rng(0)
+    for name in ("first", "second"):
+        model.graph.initializer.append(onnx.numpy_helper.from_array(rng.standard_normal((64, 32), np.float32), name))
+    reference = Graph(model)
+    ort.quantize_dynamic(reference.copy_model(), tmp_path / "int8.onnx")
+    graph = to_qdq(Graph.load(tmp_path / "int8.onnx"))
+    sites, unpaired = weight_sites(graph, Replay(graph), reference)
+    assert ([site.layer for site in sites], unpaired) == (["words"], ["positions"])

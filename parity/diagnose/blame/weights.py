@@ -28,6 +28,9 @@ def weight_sites(graph: Graph, replay: Replay, reference: Graph) -> tuple[list[S
     for name, step in replay.steps.items():
         node = graph.by_name.get(name)
         if node is None or not step.active:
+            # Position embeddings depend on the input's length alone, so no site can undo their rounding.
+            if node is not None and node.op_type == "Gather" and quantiser_behind(graph, node.input[0]):
+                unpaired.append(name)
             continue
         narrow = [
             position
