@@ -2,6 +2,7 @@
 
 import multiprocessing
 import os
+import sys
 from typing import Any
 
 _method = "spawn"
@@ -21,6 +22,7 @@ def preload(*modules: str) -> None:
 
         forkserver.set_forkserver_preload(list(modules))
         os.environ.setdefault("GLIBC_TUNABLES", _ALLOCATOR)  # Read only as a process starts.
+        sys.warnoptions.append("ignore:resource_tracker")  # A child that we end leaves its libraries' locks to it.
         forkserver.ensure_running()
         _method = "forkserver"
 

@@ -60,15 +60,14 @@ class Session:
         provider = ("CUDAExecutionProvider", {"use_tf32": str(int(tf32))}) if cuda else "CPUExecutionProvider"
         options.enable_cpu_mem_arena = arena
         # ONNX Runtime copies and repacks an initializer, but reads an input where it lies.
-        used = {name for name in graph.weights if graph.consumers.get(name)}
-        shared = {name: array for name, array in graph.weights.items() if name in used and array.dtype.isbuiltin == 1}
-        model = joined(graph.outline, {name: graph.weights[name] for name in graph.weights.keys() - shared})
-        self._fed: Tensors = shared if literal and not cuda else {}
+        used = {name: array for name, array in graph.weights.items() if graph.consumers.get(name)}
+        model = joined(graph.outline, {name: array for name, array in graph.weights.items() if name not in used})
+        self._fed = {name: array for name, array in used.items() if literal and not cuda and array.dtype.isbuiltin == 1}
         _make_inputs(model.graph, self._fed)
-        self._lent = [ort.OrtValue.ortvalue_from_numpy(array) for name, array in shared.items() if not self._fed]
+        lend = ort.OrtValue.ortvalue_from_numpy_with_onnx_type
+        self._lent = {x: lend(used[x], graph.initializers[x].data_type) for x in used if x not in self._fed}
         try:
-            if self._lent:
-                options.add_external_initializers(list(shared), self._lent)
+            options.add_external_initializers(list(self._lent), list(self._lent.values()))
             source = model.SerializeToString()
             self._session: onnxruntime.InferenceSession = ort.InferenceSession(source, options, [provider])
         except Exception as error:  # Its exception types share no base class.

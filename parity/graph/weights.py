@@ -20,7 +20,7 @@ Weights: TypeAlias = Mapping[str, Array]
 _INLINE_ELEMENTS = 1024
 _TYPES = frozenset(
     {TensorProto.FLOAT, TensorProto.FLOAT16, TensorProto.BFLOAT16, TensorProto.DOUBLE}
-    | {TensorProto.INT8, TensorProto.UINT8}
+    | {TensorProto.INT8, TensorProto.UINT8, TensorProto.FLOAT8E4M3FN, TensorProto.FLOAT8E5M2}
 )
 """Wider integers may be shapes, which ONNX's tools must read. Narrower ones are packed."""
 

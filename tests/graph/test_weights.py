@@ -110,3 +110,16 @@ def test_an_odd_file_gives_the_plain_graph(written, tmp_path):
     graph = Graph.load(tmp_path / "m.onnx")
     for got in (Session(graph).run(FEEDS), Session(graph, literal=True).run(FEEDS), Replay(graph).run(FEEDS)):
         np.testing.assert_allclose(got["y"][0], W.sum(0) + W[0], atol=1e-4)
+
+
+@pytest.mark.parametrize("literal", [False, True])
+@pytest.mark.parametrize("kind", [TensorProto.BFLOAT16, TensorProto.FLOAT8E4M3FN, TensorProto.FLOAT16])
+def test_narrow_weights_stay_out_of_the_outline_too(kind, literal):
+    narrow = W.astype(helper.tensor_dtype_to_np_dtype(kind))
+    text = "g (float[1, 64] x) => (float[1, 64] y) { wide = Cast<to = 1>(w) y = MatMul(x, wide) }"
+    whole = onnx.parser.parse_model(f'<ir_version: 9, opset_import: ["": 19]> {text}')
+    whole.graph.initializer.append(numpy_helper.from_array(narrow, "w"))
+    graph = Graph(whole)
+    assert graph.outline.ByteSize() < 1000
+    for run in (Session(graph, literal=literal).run, Replay(graph).run):
+        np.testing.assert_allclose(run(FEEDS)["y"][0], narrow.astype(np.float32).sum(0), atol=1e-4)
