@@ -1,6 +1,6 @@
-"""All layers of models that Parity was not tuned for, FP32 against FP16 on one photo, beside Polygraphy.
+"""All layers of models that Parity was not tuned for, FP32 against FP16 on one photo and on ten, beside Polygraphy.
 
-ResNet-50 and ViT-B/16 come from Hugging Face. YOLOv8x has random weights: only its shape matters here.
+ResNet-50 and ViT-B/16 come from Hugging Face. YOLOv8x and ViT-H/14, whose file is past 2 GB, have random weights.
 Both tools get the same two ONNX files. Polygraphy is left out where its saved outputs would not fit in memory.
 """
 
@@ -59,6 +59,8 @@ MODELS = {
     "vit-huge": ("classifier", vit_huge, 224),
     "yolov8x": ("yolov8", yolov8x, 1280),
 }
+RUNS = ("--limit 1 --no-isolate", "--limit 1 --no-isolate", "--limit 10 --no-isolate", "--limit 1")
+"""The first finds the cache empty."""
 
 
 def main() -> None:
@@ -75,12 +77,12 @@ def main() -> None:
             np.save(folder / "inputs.npy", [reference.example["preprocess"]])
             (folder / "loader.py").write_text(LOADER)
             del reference
-            files = "--weights", "float.onnx", "--onnx", "fp16.onnx", "--images", photos, "--limit", 1
-            for options in (["--no-isolate"], ["--no-isolate"], []):  # The first finds the cache empty.
-                command = *PARITY, "layers", "--model", family, *files, *options
+            files = "--weights", "float.onnx", "--onnx", "fp16.onnx", "--images", photos
+            for options in RUNS:
+                command = *PARITY, "layers", "--model", family, *files, *options.split()
                 cost = measure(*command, expect=(0, 1), cwd=folder, PARITY_CACHE=folder / "cache")
-                print(f"{name}, parity layers {' '.join(options):13}{cost}, status {cost.status}", flush=True)
-            if size < 1000:
+                print(f"{name}, parity layers {options:24}{cost}, status {cost.status}", flush=True)
+            if name in ("resnet50", "vit"):
                 polygraphy(folder, "fp16.onnx")
 
 
