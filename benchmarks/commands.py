@@ -1,8 +1,6 @@
 """Each other command as a whole process: cold and warm on 8 inputs, then on 1 and on 80, for each family."""
 
-import argparse
-
-from benchmarks.families import FAMILIES, Bench
+from benchmarks.families import Bench, chosen_families
 from benchmarks.measure import PARITY
 
 ON_RESULTS = ("report {}", "diff {}/dumps/reference {}/dumps/reference")
@@ -20,10 +18,9 @@ COUNTS = (8, 1, 80)
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("families", nargs="*", default=FAMILIES)
+    families = chosen_families(__doc__)
     print("| Family | Command | Cold | Warm | 1 input | 80 inputs |")
-    for family in parser.parse_args().families:
+    for family in families:
         with Bench(family) as bench:
             for count in COUNTS:
                 bench.time(*PARITY, "run", *bench.flags, "--limit", count, "--backend", "torch", "--out", count)

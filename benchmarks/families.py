@@ -1,5 +1,6 @@
 """A model of each family, in a folder with a cache of its own: the bundled ones, and MiniLM for `custom`."""
 
+import argparse
 import shutil
 import tempfile
 from pathlib import Path
@@ -14,6 +15,12 @@ from transformers import AutoModel
 def load():
     return AutoModel.from_pretrained("sentence-transformers/all-MiniLM-L6-v2")
 """
+
+
+def chosen_families(description: str) -> list[str]:
+    parser = argparse.ArgumentParser(description=description)
+    parser.add_argument("families", nargs="*", default=FAMILIES)
+    return parser.parse_args().families
 
 
 class Bench:

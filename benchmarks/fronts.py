@@ -3,21 +3,19 @@
 Cold is with an empty cache. The usual load is 8 inputs.
 """
 
-import argparse
 import json
 import sys
 
-from benchmarks.families import FAMILIES, Bench
+from benchmarks.families import Bench, chosen_families
 from benchmarks.measure import PARITY
 
 API = "import json, sys; from parity import api; sys.exit(api.run(**json.loads(sys.argv[1])).exit_status)"
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("families", nargs="*", default=FAMILIES)
+    families = chosen_families(__doc__)
     print("| Family | pytest, cold | pytest | API | Command | 1 input | 80 inputs | Their memory |")
-    for family in parser.parse_args().families:
+    for family in families:
         with Bench(family) as bench:
             front, command = (sys.executable, "-m", "pytest", "parity", *bench.flags), (*PARITY, "run", *bench.flags)
             api = sys.executable, "-c", API, json.dumps(bench.options | {"limit": 8})

@@ -62,10 +62,10 @@ def scan(
 
 
 def as_float32(array: Array) -> Array:
-    """C-contiguous float32: `array` itself if it is that already."""
+    """C-contiguous float32 of the same shape: `array` itself if it is that already."""
     if array.dtype != np.float16:
-        return np.ascontiguousarray(array, np.float32)
-    halves, out = np.ascontiguousarray(array), np.empty(array.size, np.float32)
+        return np.asarray(array, np.float32, order="C")
+    halves, out = np.ascontiguousarray(array), np.empty(array.shape, np.float32)
     _function("from_half")(halves.ctypes.data, out.ctypes.data, out.size)
     return out
 

@@ -33,7 +33,7 @@ class Stored(NamedTuple):
 
     @property
     def values(self) -> Array:
-        return as_float32(self.array).reshape(self.array.shape) if self.is_float else self.array
+        return as_float32(self.array) if self.is_float else self.array
 
     @property
     def slack(self) -> Array:

@@ -230,7 +230,7 @@ def _has_halves(graph: onnx.GraphProto) -> bool:
 
 def _wide_weights(graph: Graph) -> Tensors:
     halves = {name for name in graph.weights if graph.initializers[name].data_type in _HALF_TYPES}
-    return graph.weights | {name: as_float32(graph.weights[name]).reshape(graph.weights[name].shape) for name in halves}
+    return graph.weights | {name: as_float32(graph.weights[name]) for name in halves}
 
 
 def _widen(graph: onnx.GraphProto) -> None:

@@ -60,6 +60,11 @@ def peak_limit(stats: Stats, expected: Stats | None, precision: Precision) -> fl
     return PEAK_MARGIN * (expected.max_error if expected else 0.0) + floor
 
 
+def most_loss(images: list[Agreement]) -> float:
+    """`MOST_LOSS`, with room for chance where there are few results."""
+    return MOST_LOSS + 0.8 * chance(images)
+
+
 def loss_limit(healthy: Yardstick, precision: Precision, images: list[Agreement], distortions: list[float]) -> float:
     """Float targets are held by their tensors; quantised ones only by their results.
 
@@ -67,7 +72,7 @@ def loss_limit(healthy: Yardstick, precision: Precision, images: list[Agreement]
     """
     if precision not in QUANTISED:
         return MOST_LOSS
-    most = min(MOST_LOSS + 0.8 * chance(images), 1.0)
+    most = min(most_loss(images), 1.0)
     if distortions and not far_worse(sum(distortions), healthy.distortion, images, alike=False):
         return most
     return min(most, 1.5 * healthy.agreement.loss + 0.03 + 0.3 * chance(images))

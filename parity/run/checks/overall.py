@@ -4,8 +4,8 @@ from collections.abc import Mapping
 
 from parity.core.results import Agreement
 from parity.core.words import some
-from parity.diagnose.chance import chance, ruined
-from parity.run.limits import MOST_LOSS
+from parity.diagnose.chance import ruined
+from parity.run.limits import most_loss
 
 
 def beyond_chance(images: Mapping[str, Agreement]) -> tuple[list[str], str] | None:
@@ -13,6 +13,6 @@ def beyond_chance(images: Mapping[str, Agreement]) -> tuple[list[str], str] | No
     if names := [name for name, image in images.items() if ruined(image)]:
         return names, f"on {some(names)} its results differ by {min(images[name].loss for name in names):.0%} or more"
     loss = sum(images.values(), Agreement()).loss
-    if loss > MOST_LOSS + 0.8 * chance(list(images.values())):
+    if loss > most_loss(list(images.values())):
         return list(images), f"its results differ by {loss:.0%}"
     return None
