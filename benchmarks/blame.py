@@ -21,15 +21,15 @@ from benchmarks.measure import data
 from parity.backends.onnxruntime import OnnxRuntimeEngine
 from parity.core.results import Agreement, Finding, Target
 from parity.core.tensors import Sample, Trace
-from parity.diagnose.blame import Bench, blame, survey
+from parity.diagnose.blame import Ablation, blame, survey
+from parity.diagnose.engine.blame import EngineBlame
+from parity.diagnose.engine.check import EngineCheck
 from parity.graph.model import Graph
 from parity.graph.ort_defaults import quantise_with_defaults
 from parity.graph.quantisers import quantisers
 from parity.graph.session import Session
-from parity.run.engine.blame import EngineBlame
-from parity.run.engine.check import EngineCheck
-from parity.run.job import Job
-from parity.run.reference.model import Reference
+from parity.models.job import Job
+from parity.models.reference import Reference
 
 HARM, HARM_IMAGES = 0.05, 24
 
@@ -42,16 +42,16 @@ def speed(reference: Reference, arguments: argparse.Namespace) -> None:
         first = blame(reference.graph, target, reference.pipeline, cases, arguments.device).findings[0]
         print(f"blame, {label}: {time.perf_counter() - start:.1f} s; first {first.layer} ({first.cause})")
 
-    bench = Bench(reference.graph, target, reference.pipeline, cases, arguments.device)
+    ablation = Ablation(reference.graph, target, reference.pipeline, cases, arguments.device)
     start = time.perf_counter()
-    readings = survey(bench)
+    readings = survey(ablation)
     ranking = time.perf_counter() - start
-    sites = bench.sites if arguments.whole_sweep else random.Random(0).sample(bench.sites, 16)
+    sites = ablation.sites if arguments.whole_sweep else random.Random(0).sample(ablation.sites, 16)
     start = time.perf_counter()
-    measured = [bench.evaluate([{site: "both"}])[0].distortion for site in sites]
-    sweep = (time.perf_counter() - start) * len(bench.sites) / len(sites)
+    measured = [ablation.evaluate([{site: "both"}])[0].distortion for site in sites]
+    sweep = (time.perf_counter() - start) * len(ablation.sites) / len(sites)
     ranks = np.argsort(np.argsort([measured, [readings[site].impact for site in sites]]))
-    print(f"ranking {len(bench.sites)} sites: {ranking:.1f} s; sweep (from {len(sites)} sites): {sweep:.0f} s")
+    print(f"ranking {len(ablation.sites)} sites: {ranking:.1f} s; sweep (from {len(sites)} sites): {sweep:.0f} s")
     print(f"{sweep / ranking:.0f}x faster; rank correlation {np.corrcoef(ranks)[0, 1]:.2f}")
 
 

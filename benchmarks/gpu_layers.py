@@ -16,10 +16,11 @@ from pathlib import Path
 
 from benchmarks.measure import PARITY, data, measure
 from parity.backends.tensorrt import BACKEND, library
+from parity.diagnose.layers.table import compare_layers
 from parity.graph.storage import save_graph
-from parity.run.job import Job
-from parity.run.layers.table import compare_layers
-from parity.run.reference.model import Reference
+from parity.models.job import Job
+from parity.models.reference import Reference
+from parity.models.source import ModelSource
 
 WEIGHTS, PHOTOS = data("models", "yolov8n.pt"), data("coco128", "images", "train2017")
 RTX_CONFIG = """from polygraphy.backend.tensorrt_rtx import CreateConfigRTX
@@ -38,7 +39,7 @@ def further_images(profile: bool) -> None:
     """The difference between 128 images and 8, over 120."""
     reference = Reference(Job.of("yolov8", weights=WEIGHTS, images=PHOTOS, limit=128))
     backend, samples = BACKEND(reference.case), reference.samples
-    engine = backend.engine(reference, "fp32")
+    engine = backend.engine(ModelSource(reference), "fp32")
     print(backend.describe())
 
     def seconds(count: int, isolate: bool) -> float:

@@ -13,8 +13,8 @@ import numpy as np
 from benchmarks.measure import PARITY, data, measure
 from parity.graph.ort_defaults import quantise_with_defaults
 from parity.graph.storage import save_graph
-from parity.run.job import Job
-from parity.run.reference.model import Reference
+from parity.models.job import Job
+from parity.models.reference import Reference
 
 LOADER = """
 import numpy as np

@@ -22,8 +22,8 @@ from parity.graph.model import Graph
 from parity.graph.ort_defaults import quantise_with_defaults
 from parity.graph.session import Session
 from parity.graph.storage import save_graph
-from parity.run.job import Job
-from parity.run.reference.model import Reference
+from parity.models.job import Job
+from parity.models.reference import Reference
 
 
 def convolutions_only(reference):

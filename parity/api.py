@@ -9,9 +9,9 @@ from parity.core.errors import InputError, ParityError
 from parity.core.results import Results
 
 if TYPE_CHECKING:
+    from parity.commands.session import Run
     from parity.compare.diff_results import Diff
-    from parity.run.execute import Run
-    from parity.run.job import Job
+    from parity.models.job import Job
 
 __all__ = [
     "InputError",
@@ -39,14 +39,14 @@ def run(model: str | Path | None = None, *, guarded: bool = False, **options: An
     crashes takes down only its own target; the calling script then needs an `if __name__ == "__main__"` guard.
     Bad input raises `InputError`; a failed check does not raise, so look at the verdict.
     """
-    from parity.run.gate.beside import RunWithGate
+    from parity.commands.gate.beside import RunWithGate
 
     return _publish(_job("run", model, options), partial(RunWithGate, guarded=guarded))
 
 
 def layers(model: str | Path | None = None, *, isolate: bool = True, guarded: bool = False, **options: Any) -> Results:
     """The layer table alone; by default, of ONNX Runtime's targets."""
-    from parity.run.commands.layers import LayersRun
+    from parity.commands.layers import LayersRun
 
     return _publish(_job("layers", model, options, isolate=isolate), lambda job: LayersRun(job, isolate, guarded))
 
@@ -64,8 +64,8 @@ def gate(
 
     `out` gets junit.xml and summary.md beside the report. `junit` and `markdown` name further copies.
     """
+    from parity.commands.gate.run import GateRun
     from parity.report.publish_gate import summarising
-    from parity.run.gate.run import GateRun
 
     job = _job("gate", model, options, update_baseline=update_baseline or None)
     with summarising(job.out, junit, markdown) as summarise:
@@ -82,7 +82,7 @@ def diff(
     **options: Any,
 ) -> "Diff":
     """Compare two dump files or folders, with no model. `options` are the fields of `DiffOptions`."""
-    from parity.run.commands.diff import DiffOptions, diff_dumps
+    from parity.commands.diff import DiffOptions, diff_dumps
 
     patterns = [only] if isinstance(only, str) else only
     compare = partial(diff_dumps, _path(reference), _path(actual), DiffOptions(**options), map or {}, patterns)
@@ -100,8 +100,8 @@ def repair(
 
     `ort_defaults` starts from ONNX Runtime's default INT8 instead. The verdict is `fail` if the goal was missed.
     """
-    from parity.run.repair.check import check_repair
-    from parity.run.repair.run import RepairRun
+    from parity.commands.repair.check import check_repair
+    from parity.commands.repair.run import RepairRun
 
     start = partial(RepairRun, check=check_repair, guarded=guarded, ort_defaults=ort_defaults)
     return _publish(_job("repair", model, options, ort_defaults=ort_defaults or None), start)
@@ -109,33 +109,33 @@ def repair(
 
 def study(model: str | Path | None = None, *, guarded: bool = False, **options: Any) -> Results:
     """Compare the calibrators, at several numbers of images. The figures are in the results' `study`."""
-    from parity.run.repair.run import RepairRun
-    from parity.run.repair.workshop import check_study
+    from parity.commands.repair.run import RepairRun
+    from parity.commands.repair.setup import check_study
 
     return _publish(_job("study", model, options), partial(RepairRun, check=check_study, guarded=guarded))
 
 
 def init(weights: str | Path, out: str | Path | None = None, **options: Any) -> Path:
     """Write a commented case file for a model, at `out` or as `<weights>.toml`. Never replaces a file."""
-    from parity.run.commands.init import write_case
+    from parity.commands.init import write_case
 
     return write_case(str(weights), _path(out) if out else None, **options)
 
 
 def inputs(model: str | Path | None = None, **options: Any) -> tuple[Path, str]:
     """Write the reference's tensors under `out`. Returns their folder, and trtexec's argument for the first image."""
-    from parity.run.commands.handouts import write_inputs
-    from parity.run.job import Job
-    from parity.run.worker import Worker
+    from parity.commands.handouts import write_inputs
+    from parity.execute.worker import Worker
+    from parity.models.job import Job
 
     return Worker(Job.of(model, **options)).run(write_inputs)
 
 
 def probes(model: str | Path | None = None, **options: Any) -> list[Path]:
     """Write images under `out` that bring out the faults which plain photos hide."""
-    from parity.run.commands.handouts import write_probes
-    from parity.run.job import Job
-    from parity.run.worker import Worker
+    from parity.commands.handouts import write_probes
+    from parity.execute.worker import Worker
+    from parity.models.job import Job
 
     return Worker(Job.of(model, **options)).run(write_probes)
 
@@ -161,7 +161,7 @@ def report(path: str | Path, out: str | Path | None = None) -> Path:
 
 def doctor() -> list[tuple[str, bool, str]]:
     """What can run here: each part, whether it can, and its version or the reason."""
-    from parity.run.commands.doctor import examine_machine
+    from parity.commands.doctor import examine_machine
 
     return examine_machine()
 
@@ -172,7 +172,7 @@ def _path(given: str | Path) -> Path:
 
 def _job(function: str, model: str | Path | None, options: dict[str, Any], **switches: bool | None) -> "Job":
     """Unless a front gives its command line, the results record this call."""
-    from parity.run.job import Job
+    from parity.models.job import Job
 
     keywords = [f"{key}={_literal(value)}" for key, value in (options | switches).items() if value is not None]
     arguments = ", ".join(keywords if model is None else [_literal(model), *keywords])

@@ -8,14 +8,14 @@ from unittest import mock
 import pytest
 
 from parity.cli.main import main
-from parity.run.worker import Worker
+from parity.execute.worker import Worker
 
 
 @contextmanager
 def in_process():
     """Yields what is printed."""
     screen = io.StringIO()
-    with mock.patch("parity.run.execute.ChildWorker", Worker), redirect_stdout(screen), redirect_stderr(screen):
+    with mock.patch("parity.commands.session.ChildWorker", Worker), redirect_stdout(screen), redirect_stderr(screen):
         yield screen
 
 

@@ -8,8 +8,8 @@ import onnx
 from onnx import helper, numpy_helper
 
 from parity.demo.scenes import CLASSES
-from parity.run.job import Job
-from parity.run.reference.model import Reference
+from parity.models.job import Job
+from parity.models.reference import Reference
 
 
 @cache

@@ -24,8 +24,8 @@ from parity.demo.networks import load
 from parity.families import checkpoints
 from parity.graph.calibrate import calibrate
 from parity.graph.quantise import default_layers
-from parity.run.job import Job
-from parity.run.reference.model import Reference
+from parity.models.job import Job
+from parity.models.reference import Reference
 from tests.command import parity, pytest_front
 from tests.families.test_extending import TinyYoloX, installed  # noqa: F401 - a fixture
 from tests.gating import scenes

@@ -9,7 +9,7 @@ from hotcoco.primitives import bbox_iou
 from msgspec.structs import replace
 
 from parity.accuracy.coco import Table, evaluate
-from parity.accuracy.metric import Kept, Metric, Scores
+from parity.accuracy.metric import Metric, Predictions, Scores
 from parity.compare import expected_ap
 from parity.compare.detections import match
 from parity.core import cache
@@ -60,20 +60,22 @@ class BoxMetric(Metric):
     def digest(self, truth: Objects) -> str:
         return cache.digest(truth.rows, truth.outlines)
 
-    def keep(self, sample: Sample, trace: Trace) -> Kept:
+    def keep(self, sample: Sample, trace: Trace) -> Predictions:
         return self.keep_rows(sample.size, first(trace["restore"]))
 
-    def keep_rows(self, size: tuple[int, int], rows: Array) -> Kept:
-        return Kept.of(size, rows[self.usable(rows), :6])
+    def keep_rows(self, size: tuple[int, int], rows: Array) -> Predictions:
+        return Predictions.of(size, rows[self.usable(rows), :6])
 
     def usable(self, rows: Array) -> Array:
         """A broken target's rows may hold NaN or no class at all. They are no detections."""
         return np.isfinite(rows[:, :6]).all(1) & (rows[:, 5] >= 0) & (rows[:, 5] < self.classes)
 
-    def score(self, results: Mapping[str, Kept], labels: Labels[Objects], weights: Array | None = None) -> Scores:
+    def score(
+        self, results: Mapping[str, Predictions], labels: Labels[Objects], weights: Array | None = None
+    ) -> Scores:
         return evaluate(*self.tables(results, labels), [kept.size for kept in results.values()], self.names, weights)
 
-    def tables(self, results: Mapping[str, Kept], labels: Labels[Objects]) -> tuple[Table, Table]:
+    def tables(self, results: Mapping[str, Predictions], labels: Labels[Objects]) -> tuple[Table, Table]:
         """The objects and the detections, as the evaluator takes them."""
         truths = [fitted(labels, name, kept.size).rows for name, kept in results.items()]
         counts = [len(kept.rows(6)) for kept in results.values()]
@@ -93,20 +95,20 @@ class BoxMetric(Metric):
             Table(images.repeat(counts), rows[:, 5].astype(np.int32), rows[:, :4], rows[:, 4], near),
         )
 
-    def agreement(self, reference: Kept, target: Kept) -> Agreement:
+    def agreement(self, reference: Predictions, target: Predictions) -> Agreement:
         threshold = self.case.decode.score_threshold
         return match(_above(reference, threshold), _above(target, threshold)).agreement(threshold)
 
-    def presence(self, kept: Kept) -> Array:
+    def presence(self, kept: Predictions) -> Array:
         rows, best = kept.rows(6), np.zeros(self.classes, np.float32)
         np.maximum.at(best, rows[:, 5].astype(np.intp), rows[:, 4])
         return best
 
-    def stakes(self, reference: Kept, target: Kept) -> Array:
-        return expected_ap.stakes(*(_above(kept, expected_ap.LOWEST_SCORE) for kept in (reference, target)))
+    def drop_terms(self, reference: Predictions, target: Predictions) -> Array:
+        return expected_ap.drop_terms(*(_above(kept, expected_ap.LOWEST_SCORE) for kept in (reference, target)))
 
 
-def _above(kept: Kept, score: float) -> Array:
+def _above(kept: Predictions, score: float) -> Array:
     rows = kept.rows(6)
     return rows[rows[:, 4] > score]
 

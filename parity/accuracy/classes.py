@@ -5,7 +5,7 @@ from pathlib import Path
 
 import numpy as np
 
-from parity.accuracy.metric import Kept, Metric, Score, Scores, ratio
+from parity.accuracy.metric import Metric, Predictions, Score, Scores, ratio
 from parity.core.case import Case
 from parity.core.results import Agreement
 from parity.core.tensors import Array, Sample, Trace, first
@@ -32,13 +32,13 @@ class ClassMetric(Metric):
     def read_labels(self, source: Path, images: Mapping[str, Path]) -> Labels[int]:
         return read_class_folders(source, images, self.case.names, self.classes)
 
-    def keep(self, sample: Sample, trace: Trace) -> Kept:
+    def keep(self, sample: Sample, trace: Trace) -> Predictions:
         rows = first(trace["decode"])
         # Where the scores are NaN every probability is 0, and the first classes win by their place alone.
         usable = (rows[:, 0] >= 0) & (rows[:, 0] < self.classes) & np.isfinite(rows[:, 1]) & (rows[0, 1] > 0)
-        return Kept.of(sample.size, rows[usable])
+        return Predictions.of(sample.size, rows[usable])
 
-    def score(self, results: Mapping[str, Kept], labels: Labels[int], weights: Array | None = None) -> Scores:
+    def score(self, results: Mapping[str, Predictions], labels: Labels[int], weights: Array | None = None) -> Scores:
         truth = np.array([labels.truths[name] for name in results])
         hits = [kept.rows(2)[:, 0] == label for kept, label in zip(results.values(), truth, strict=True)]
         best, names = np.array([row[:1].any() for row in hits]), self.names
@@ -50,16 +50,16 @@ class ClassMetric(Metric):
         figures = {"top-1": share(truth >= 0), "top-5": Score(float(np.mean([row.any() for row in hits])))}
         return Scores(figures, classes={names[label]: share(truth == label) for label in np.unique(truth)})
 
-    def agreement(self, reference: Kept, target: Kept) -> Agreement:
+    def agreement(self, reference: Predictions, target: Predictions) -> Agreement:
         moved = np.abs(self.presence(reference) - self.presence(target)).max()
         same = np.array_equal(reference.rows(2)[:1, 0], target.rows(2)[:1, 0])
         return Agreement(cost=float(moved), weight=1, counts={"kept" if same else "reclassified": 1})
 
-    def presence(self, kept: Kept) -> Array:
+    def presence(self, kept: Predictions) -> Array:
         rows, shares = kept.rows(2), np.zeros(self.classes, np.float32)
         shares[rows[:, 0].astype(np.intp)] = rows[:, 1]
         return shares
 
-    def stakes(self, reference: Kept, target: Kept) -> Array:
+    def drop_terms(self, reference: Predictions, target: Predictions) -> Array:
         shares = self.presence(reference)
         return np.array([[shares.max() - shares[target.rows(2)[:1, 0].astype(np.intp)].sum(), 1]])

@@ -12,7 +12,7 @@ from hotcoco.primitives import mask_iou
 
 from parity.accuracy.boxes import BoxMetric, fitted
 from parity.accuracy.coco import evaluate
-from parity.accuracy.metric import Kept, Scores
+from parity.accuracy.metric import Predictions, Scores
 from parity.compare.detections import match
 from parity.core.errors import InputError
 from parity.core.results import Agreement
@@ -39,12 +39,14 @@ class MaskMetric(BoxMetric):
             labels.notes.append(f"some objects, as in {bare[0]}, have no outline, so their box stands for their mask")
         return labels
 
-    def keep(self, sample: Sample, trace: Trace) -> Kept:
+    def keep(self, sample: Sample, trace: Trace) -> Predictions:
         rows, masks = first(trace["restore"]), first(trace["masks"])
         placement, usable = self.pipeline.before.placement(sample.size), np.flatnonzero(self.usable(rows))
-        return Kept.of(sample.size, rows[usable, :6], [_in_source(masks[row], placement) for row in usable])
+        return Predictions.of(sample.size, rows[usable, :6], [_in_source(masks[row], placement) for row in usable])
 
-    def score(self, results: Mapping[str, Kept], labels: Labels[Objects], weights: Array | None = None) -> Scores:
+    def score(
+        self, results: Mapping[str, Predictions], labels: Labels[Objects], weights: Array | None = None
+    ) -> Scores:
         truth, found = self.tables(results, labels)
         sizes = [kept.size for kept in results.values()]
         scores = evaluate(truth, found, sizes, self.names, weights)
@@ -65,10 +67,10 @@ class MaskMetric(BoxMetric):
         scores.classes |= {f"{name} (mask)": score for name, score in masks.classes.items()}
         return scores
 
-    def agreement(self, reference: Kept, target: Kept) -> Agreement:
+    def agreement(self, reference: Predictions, target: Predictions) -> Agreement:
         return InstancePipeline.joined(super().agreement(reference, target), self._mask_agreement(reference, target))
 
-    def _mask_agreement(self, reference: Kept, target: Kept) -> Agreement:
+    def _mask_agreement(self, reference: Predictions, target: Predictions) -> Agreement:
         sides = reference, target
         shown = [np.flatnonzero(kept.rows(6)[:, 4] > self.case.decode.score_threshold) for kept in sides]
         pairs = match(*(kept.rows(6)[rows] for kept, rows in zip(sides, shown, strict=True)))
@@ -80,11 +82,13 @@ class MaskMetric(BoxMetric):
         scores = pairs.pairs[0][:, 4]
         return Agreement(cost=float(scores @ (1 - np.array(fit))), weight=float(scores.sum()))
 
-    def stakes(self, reference: Kept, target: Kept) -> Array:
-        return InstancePipeline.with_masks(super().stakes(reference, target), self._mask_agreement(reference, target))
+    def drop_terms(self, reference: Predictions, target: Predictions) -> Array:
+        return InstancePipeline.with_masks(
+            super().drop_terms(reference, target), self._mask_agreement(reference, target)
+        )
 
 
-def _masks(kept: Kept) -> list[Any]:
+def _masks(kept: Predictions) -> list[Any]:
     return [{"size": list(kept.size), "counts": blob} for blob in kept.blobs]
 
 

@@ -18,7 +18,7 @@ from parity.io.labels import Labels
 from parity.stages.base import Pipeline
 
 
-class Kept(Struct, array_like=True, gc=False):
+class Predictions(Struct, array_like=True, gc=False):
     """All that is held of one side's results on one image."""
 
     size: tuple[int, int]
@@ -30,7 +30,7 @@ class Kept(Struct, array_like=True, gc=False):
     """The first stage whose output was NaN or infinite. A metric cannot see that: such a score is no detection."""
 
     @classmethod
-    def of(cls, size: tuple[int, int], rows: Array, blobs: Sequence[bytes] = ()) -> "Kept":
+    def of(cls, size: tuple[int, int], rows: Array, blobs: Sequence[bytes] = ()) -> "Predictions":
         return cls(size, rows.astype(np.float32, copy=False).tobytes(), tuple(blobs))
 
     def rows(self, columns: int) -> Array:
@@ -111,26 +111,26 @@ class Metric(ABC):
         return cache.digest(truth)
 
     @abstractmethod
-    def keep(self, sample: Sample, trace: Trace) -> Kept:
+    def keep(self, sample: Sample, trace: Trace) -> Predictions:
         """What scoring needs of a finished trace."""
 
     @abstractmethod
-    def score(self, results: Mapping[str, Kept], labels: Labels[Any], weights: Array | None = None) -> Scores:
+    def score(self, results: Mapping[str, Predictions], labels: Labels[Any], weights: Array | None = None) -> Scores:
         """`weights` is `[images, draws]`: how often each image occurs in each resampling."""
 
     @abstractmethod
-    def agreement(self, reference: Kept, target: Kept) -> Agreement: ...
+    def agreement(self, reference: Predictions, target: Predictions) -> Agreement: ...
 
     @abstractmethod
-    def presence(self, kept: Kept) -> Array:
+    def presence(self, kept: Predictions) -> Array:
         """For each class, how strongly it shows in this image, from 0 to 1."""
 
     @abstractmethod
-    def stakes(self, reference: Kept, target: Kept) -> Array:
+    def drop_terms(self, reference: Predictions, target: Predictions) -> Array:
         """Rows from which `expected_drop` estimates the loss of accuracy without labels."""
 
-    def expected_drop(self, stakes: Array) -> float:
-        return self.pipeline.expected_drop(stakes)
+    def expected_drop(self, drop_terms: Array) -> float:
+        return self.pipeline.expected_drop(drop_terms)
 
 
 def mean_of(scores: Sequence[Score]) -> Score:

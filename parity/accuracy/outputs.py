@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from parity.accuracy.metric import Kept, Metric, Scores
+from parity.accuracy.metric import Metric, Predictions, Scores
 from parity.core.errors import InputError
 from parity.core.results import Agreement
 from parity.core.tensors import Array, Sample, Trace
@@ -24,25 +24,25 @@ class OutputMetric(Metric):
     def read_labels(self, source: Path, images: Mapping[str, Path]) -> Labels[Any]:
         raise InputError(f"{source}: {self.case.family} has no metric that takes labels; leave --labels out")
 
-    def keep(self, sample: Sample, trace: Trace) -> Kept:
+    def keep(self, sample: Sample, trace: Trace) -> Predictions:
         files = [io.BytesIO() for _ in self.pipeline.order[1:]]
         for file, stage in zip(files, self.pipeline.order[1:], strict=True):
             np.savez(file, allow_pickle=False, **trace[stage])
-        return Kept((0, 0), b"", tuple(file.getvalue() for file in files))
+        return Predictions((0, 0), b"", tuple(file.getvalue() for file in files))
 
-    def score(self, results: Mapping[str, Kept], labels: Labels[Any], weights: Array | None = None) -> Scores:
+    def score(self, results: Mapping[str, Predictions], labels: Labels[Any], weights: Array | None = None) -> Scores:
         raise InputError(f"{self.case.family} has no metric that takes labels")
 
-    def agreement(self, reference: Kept, target: Kept) -> Agreement:
+    def agreement(self, reference: Predictions, target: Predictions) -> Agreement:
         return self.pipeline.agreement(self._trace(reference), self._trace(target))
 
-    def presence(self, kept: Kept) -> Array:
+    def presence(self, kept: Predictions) -> Array:
         return np.zeros(0)
 
-    def stakes(self, reference: Kept, target: Kept) -> Array:
+    def drop_terms(self, reference: Predictions, target: Predictions) -> Array:
         blank = Sample("", Path(), np.empty((0, 0, 0), np.uint8))
-        return self.pipeline.stakes(blank, self._trace(reference), self._trace(target))
+        return self.pipeline.drop_terms(blank, self._trace(reference), self._trace(target))
 
-    def _trace(self, kept: Kept) -> Trace:
+    def _trace(self, kept: Predictions) -> Trace:
         stages = zip(self.pipeline.order[1:], kept.blobs, strict=True)
         return {stage: dict(np.load(io.BytesIO(blob))) for stage, blob in stages}

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
-from parity.accuracy.metric import Kept, Metric, Score, Scores, mean_of, ratio
+from parity.accuracy.metric import Metric, Predictions, Score, Scores, mean_of, ratio
 from parity.core.case import Case
 from parity.core.errors import InputError
 from parity.core.results import Agreement
@@ -51,15 +51,15 @@ class PixelMetric(Metric):
             entries = files_in(source, ".png")
         return Labels(str(source), pair_with_images(source, entries, images))
 
-    def keep(self, sample: Sample, trace: Trace) -> Kept:
+    def keep(self, sample: Sample, trace: Trace) -> Predictions:
         decode = self.pipeline.decode
         chosen = np.clip(first(trace["decode"]), -1, self.classes).astype(np.int16)
         shares = np.sort(distribution(decode.scores(trace), 2, decode.probabilities), 2)
         lead = np.rint(np.clip(shares[..., -1] - shares[..., -2], 0, 1) * _LEVELS).astype(np.uint8)
         blobs = [zlib.compress(array.tobytes(), 1) for array in (chosen, lead)]
-        return Kept.of(sample.size, self._tally(chosen.ravel()) / chosen.size, blobs)
+        return Predictions.of(sample.size, self._tally(chosen.ravel()) / chosen.size, blobs)
 
-    def score(self, results: Mapping[str, Kept], labels: Labels[Path], weights: Array | None = None) -> Scores:
+    def score(self, results: Mapping[str, Predictions], labels: Labels[Path], weights: Array | None = None) -> Scores:
         common, labelled, union = np.zeros((3, len(results), self.classes))
         shape = np.delete(self.pipeline.decode.shape, [0, self.pipeline.decode.axis])
         white = meaning_of_white(labels.truths.values(), self.classes)
@@ -84,26 +84,26 @@ class PixelMetric(Metric):
         right = Score(float(common.sum() / max(labelled.sum(), 1)))
         return Scores({"mIoU": mean_of(list(classes.values())), "pixel accuracy": right}, classes=classes)
 
-    def agreement(self, reference: Kept, target: Kept) -> Agreement:
+    def agreement(self, reference: Predictions, target: Predictions) -> Agreement:
         ours, _, changed, lead = self._changes(reference, target)
         counts = {"kept": len(ours) - len(lead), "reclassified": len(lead)}
         weight = np.count_nonzero(changed | (ours != reference.rows(1).argmax()))
         return Agreement(cost=float(lead.sum()), weight=float(weight), counts=counts)
 
-    def presence(self, kept: Kept) -> Array:
+    def presence(self, kept: Predictions) -> Array:
         return kept.rows(1)[:, 0]
 
-    def stakes(self, reference: Kept, target: Kept) -> Array:
+    def drop_terms(self, reference: Predictions, target: Predictions) -> Array:
         """By class: the lead that the changed pixels give up, and the pixels that either side gives it."""
         ours, theirs, changed, lead = self._changes(reference, target)
         lost = self._tally(ours[changed], lead) + self._tally(theirs[changed], lead)
         return np.array([[lost, self._tally(ours) + self._tally(theirs[changed]), self._tally(ours, _lead(reference))]])
 
-    def expected_drop(self, stakes: Array) -> float:
-        lost, union, sure = stakes.sum(0)
+    def expected_drop(self, drop_terms: Array) -> float:
+        lost, union, sure = drop_terms.sum(0)
         return float((lost[sure > 0] / union[sure > 0]).mean()) if sure.any() else 0.0
 
-    def _changes(self, reference: Kept, target: Kept) -> tuple[Array, Array, Array, Array]:
+    def _changes(self, reference: Predictions, target: Predictions) -> tuple[Array, Array, Array, Array]:
         ours, theirs = _chosen(reference), _chosen(target)
         return ours, theirs, ours != theirs, _lead(reference)[ours != theirs]
 
@@ -111,9 +111,9 @@ class PixelMetric(Metric):
         return np.bincount(classes + 1, weights, self.classes + 2)[1:-1]
 
 
-def _chosen(kept: Kept) -> Array:
+def _chosen(kept: Predictions) -> Array:
     return np.frombuffer(zlib.decompress(kept.blobs[0]), np.int16)
 
 
-def _lead(kept: Kept) -> Array:
+def _lead(kept: Predictions) -> Array:
     return np.frombuffer(zlib.decompress(kept.blobs[1]), np.uint8) / _LEVELS

@@ -4,7 +4,8 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import TYPE_CHECKING, ClassVar, Protocol, TypeAlias
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, ClassVar, Protocol, TypeAlias
 
 from parity.core.case import Case, Precision
 from parity.core.tensors import DeviceArray, ShapeRange, StageFunction, Tensors, TensorSpec
@@ -26,6 +27,9 @@ Stream: TypeAlias = Callable[[Tensors], Iterator[Mapping[str, DeviceArray]]]
 class Source(Protocol):
     """The model, in each form that a backend may build from."""
 
+    native_file: Path | None
+    """The user's file or folder, if it is in the backend's own format. Then nothing is to be built."""
+
     @property
     def module(self) -> "torch.nn.Module | None":
         """The reference in FP32 on the CPU; `None` if it is an ONNX file. Copy it before changing it."""
@@ -38,7 +42,7 @@ class Source(Protocol):
     def module_pairs(self) -> "ModulePairs": ...
 
     def graph_at(self, precision: Precision) -> Graph:
-        """The graph to deploy: the user's `--onnx` if given, else `graph` converted or quantised."""
+        """The graph to deploy: the user's ONNX file if there is one, else `graph` converted or quantised."""
 
     def calibration_feeds(self) -> Sequence[Tensors]: ...
 
@@ -104,9 +108,31 @@ class Backend(ABC):
 
     name: ClassVar[str]
     precisions: ClassVar[tuple[Precision, ...]]
+    runs_onnx: ClassVar[bool] = True
+    """It builds from an ONNX graph, so it can run the user's, and a faulty export is its concern."""
 
     def __init__(self, case: Case) -> None:
         self.case = case
+
+    @classmethod
+    def reads(cls, path: Path) -> bool:
+        """Whether the content of this file or folder is in the runtime's own format. The runtime may be missing."""
+        return False
+
+    @classmethod
+    def files(cls, path: Path) -> list[Path]:
+        """The files that such a model is made of."""
+        return [path]
+
+    @classmethod
+    def file_precision(cls, path: Path) -> Precision | None:
+        """What such a model is written in, if that can be read without running it."""
+        return None
+
+    @classmethod
+    def file_settings(cls, path: Path) -> dict[str, Any]:
+        """What such a model tells of itself, as keys of a case file."""
+        return {}
 
     @abstractmethod
     def missing(self) -> str | None:

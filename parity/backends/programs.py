@@ -24,5 +24,5 @@ def program_graph(stage: Stage) -> Graph:
 
     parts = (stage, *(getattr(stage, entry.name) for entry in dataclasses.fields(stage)))  # type: ignore[arg-type]
     modules = sorted({type(part).__module__ for part in parts if type(part).__module__ != "builtins"})
-    fields = repr(stage), cache.code("parity.stages.programs", "parity.graph.export", *modules)
+    fields = repr(stage), cache.code(*modules)
     return cached_graph("stage", cache.digest(*fields, cache.version("torch")), build)

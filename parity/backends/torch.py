@@ -24,6 +24,7 @@ _DTYPES = {"fp32": "float32", "tf32": "float32", "fp16": "float16", "bf16": "bfl
 class Torch(ProgramBackend):
     name = "torch"
     precisions = ("fp32", "tf32", "fp16", "bf16")
+    runs_onnx = False
 
     def missing(self) -> str | None:
         return None

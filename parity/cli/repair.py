@@ -14,11 +14,12 @@ if TYPE_CHECKING:
 
 @with_case_options(
     "labels",
+    "onnx",
     "calibration",
     backend="What verifies the repair: onnxruntime (the default) or tensorrt.",
     precision="int8, fp8, fp16 or bf16. Default: that of --onnx, or else int8.",
     calibrator="Of the model before its repair, if Parity makes it: minmax, entropy or percentile.",
-    onnx="The file to repair or, if it is float, to quantise. Default: Parity's own export.",
+    deployed="The ONNX file to repair or, if it is float, to quantise. Default: Parity's own export.",
     max_drop="The accuracy that the repaired model may lose. Default: 0.01.",
     out="Gets repaired.onnx, index.html and results.json. Default: reports/<case>.",
 )
@@ -48,8 +49,8 @@ def study(**options: Any) -> None:
 
 
 def _conclude(results: "Results", options: dict[str, Any]) -> NoReturn:
+    from parity.models.job import Job
     from parity.report.repair_terminal import show_repair, show_study
-    from parity.run.job import Job
 
     def details(screen: "Console") -> None:
         if results.repair:

@@ -4,7 +4,7 @@ import inspect
 import shlex
 import sys
 from collections.abc import Callable
-from functools import partial
+from functools import partial, wraps
 from typing import TYPE_CHECKING, Annotated, Any, NoReturn, TypeAlias
 
 import typer
@@ -19,8 +19,9 @@ if TYPE_CHECKING:
 
 Command: TypeAlias = Callable[..., None]
 
-TARGET_OPTIONS = ("calibration", "backend", "precision", "calibrator", "onnx", "engine", "dump_layers")
-_OF_THE_REFERENCE = ("model", "weights", "images", "limit", "imgsz", "out", "trust")
+TARGET_OPTIONS = ("calibration", "backend", "precision", "calibrator", "deployed", "onnx", "engine", "dump_layers")
+_ARGUMENTS = {"weights": "REFERENCE", "deployed": "DEPLOYED"}
+_OF_THE_REFERENCE = ("model", "weights", "images", "inputs", "limit", "imgsz", "out", "trust")
 
 
 def with_case_options(*names: str, **helps: str) -> Callable[[Command], Command]:
@@ -46,9 +47,30 @@ def _with_options(options: list[Option], command: Command) -> Command:
         )
         for option in options
     ]
-    command.__signature__ = signature.replace(parameters=[*shared, *own])  # type: ignore[attr-defined]
-    command.__annotations__ = {parameter.name: parameter.annotation for parameter in (*shared, *own)}
-    return command
+    files = [name for name in _ARGUMENTS if any(option.name == name for option in options)]
+    positional = [
+        inspect.Parameter(
+            f"{name}_argument",
+            inspect.Parameter.KEYWORD_ONLY,
+            default=None,
+            annotation=Annotated[str | None, typer.Argument(metavar=_ARGUMENTS[name], help=f"The same as --{name}.")],
+        )
+        for name in files
+    ]
+
+    @wraps(command)
+    def with_arguments(**given: Any) -> None:
+        for name in files:
+            if (path := given.pop(f"{name}_argument")) is not None:
+                if given[name] is not None:
+                    raise typer.BadParameter(f"{_ARGUMENTS[name]} is the same as --{name}; give one of them")
+                given[name] = path
+        command(**given)
+
+    parameters = [*positional, *shared, *own]
+    with_arguments.__signature__ = signature.replace(parameters=parameters)  # type: ignore[attr-defined]
+    with_arguments.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
+    return with_arguments
 
 
 def console(stderr: bool = False) -> "Console":
@@ -61,7 +83,7 @@ def work(function: Callable[..., "Results"], **options: Any) -> "Results":
     """Call a function of the API, with progress on the screen."""
     from parity.core.processes import preload
 
-    preload("parity.run.execute", "onnxruntime")
+    preload("parity.commands.session", "onnxruntime")
     from parity.report.terminal import showing_progress
 
     with showing_progress(console(stderr=True)):
@@ -72,8 +94,8 @@ def conclude(
     results: "Results", options: dict[str, Any], details: "Callable[[Console], object] | None" = None
 ) -> NoReturn:
     """Print the results, with the command's own `details` below the headline, and exit with their status."""
+    from parity.models.job import Job
     from parity.report.terminal import show_results
-    from parity.run.job import Job
 
     show_results(console(), results, Job.of(**options).out, details)
     raise typer.Exit(results.exit_status)

@@ -20,7 +20,7 @@ _BEST_MISFIT, _MISFIT_SLOPE = 0.01, 0.9
 """A box's mean 1 - IoU with its object, at score 1 and for each unit below. Fitted: see docs/benchmarks.md."""
 
 
-def stakes(reference: Array, actual: Array) -> Array:
+def drop_terms(reference: Array, actual: Array) -> Array:
     """A row for each detection of one image: side (1 for `actual`), score, chance of an object, shift as 1 - IoU."""
     objects = reference[reference[:, 4] > _OBJECT_SCORE]
     actual = actual[np.isfinite(actual[:, :6]).all(1)]
@@ -38,7 +38,7 @@ def stakes(reference: Array, actual: Array) -> Array:
 
 
 def expected_drop(rows: Array) -> float:
-    """From the `stakes` of all images. Classes are ranked together, since few images leave too few boxes in each."""
+    """From the `drop_terms` of all images. Classes are ranked together, since few images leave few boxes in each."""
     ours, theirs = rows[rows[:, 0] == 0], rows[rows[:, 0] == 1]
     objects = ours[:, 2].sum()
     return max(0.0, float((_summed_precision(ours) - _summed_precision(theirs)) / objects)) if objects else 0.0

@@ -72,12 +72,10 @@ def as_float32(array: Array) -> Array:
 
 def compile_ahead() -> None:
     """For a process that waits on another: fill an empty cache meanwhile, on a thread. Any error comes again at use."""
-    from parity.core import cache as store
 
     def work() -> None:
         with contextlib.suppress(Exception):
-            if not any(store.root().glob("kernel-scan-*")):
-                _function("scan")
+            _function("scan")
 
     threading.Thread(target=work).start()
 
@@ -100,7 +98,7 @@ def _engine(name: str) -> Any:
     llvm.initialize_native_asmprinter()
     cpu, features = llvm.get_host_cpu_name(), llvm.get_host_cpu_features().flatten()
     machine = llvm.Target.from_triple(llvm.get_process_triple()).create_target_machine(cpu, features, opt=3, jit=True)
-    key = store.digest(store.code(__name__, f"{__name__}_source"), llvmlite.__version__, machine.triple, cpu, features)
+    key = store.digest(llvmlite.__version__, machine.triple, cpu, features)
     try:
         code = store.blob(f"kernel-{name}", key, lambda: _compile(name, llvm, machine))
     except OSError:  # A read-only home costs a second, not the comparison.

@@ -20,6 +20,7 @@ T = TypeVar("T")
 
 DEFAULT_LIMIT_GB = 10.0
 
+_SOURCE_SUFFIXES = (".py", ".cu", ".cuh")
 _CONTENTS = ".contents"
 """In each entry: the hash of each file that it was built with."""
 
@@ -55,15 +56,23 @@ def version(*distributions: str) -> str | None:
 
 @cache
 def code(*modules: str) -> str:
-    """A hash of these modules' or packages' source, for keys of entries that their code produces."""
-    files = [Path(spec.origin) for spec in map(util.find_spec, modules) if spec and spec.origin]
-    groups = (sorted(file.parent.glob("*.py")) if file.stem == "__init__" else [file] for file in files)
+    """A hash of the whole packages that these modules lie in. Every entry's key already has Parity's own."""
+    specs = map(util.find_spec, sorted({module.partition(".")[0] for module in modules} - {"__main__"}))
+    origins = [Path(spec.origin) for spec in specs if spec and spec.origin and spec.has_location]
+    groups = (_sources(origin.parent) if origin.stem == "__init__" else [origin] for origin in origins)
     return digest(*chain.from_iterable(groups))
+
+
+@cache
+def _sources(package: Path) -> list[Path]:
+    return sorted(
+        Path(folder, name) for folder, _, names in os.walk(package) for name in names if name.endswith(_SOURCE_SUFFIXES)
+    )
 
 
 def folder(kind: str, key: str, build: Callable[[Path], object]) -> Path:
     """The entry for `key`, which `build` fills on first use, or if it is damaged. A failed build leaves no entry."""
-    entry = root() / f"{kind}-{key}"
+    entry = root() / f"{kind}-{digest(key, code(__name__))}"
     if not _is_whole(entry):
         from filelock import FileLock
 

@@ -116,8 +116,10 @@ class Case(Table, frozen=True):
     calibrator: Calibrator = "minmax"
     backend: tuple[str, ...] = ()
     precision: tuple[Precision, ...] = ()
+    deployed: str | None = None
     onnx: str | None = None
     engine: str | None = None
+    """`onnx` and `engine` are `deployed`, with its format stated."""
     dumps: str | None = None
     out: str | None = None
     trust: bool = False

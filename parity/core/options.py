@@ -20,6 +20,7 @@ OPTIONS = (
         "weights", str, "FILE", "The reference: checkpoint, float .onnx, .pt2 or module:function. Default: bundled."
     ),
     Option("images", str, "PATH", "A folder, glob, list file or data set YAML."),
+    Option("inputs", str, "PATH", "Another name for --images."),
     Option("limit", int, "N", "Use only the first N images by name."),
     Option("imgsz", str, "SIZE", "Input size, as 640 or HEIGHTxWIDTH. Default: the model's."),
     Option("labels", str, "PATH", "COCO JSON, a data set YAML, or a folder of YOLO labels, masks or classes."),
@@ -27,7 +28,8 @@ OPTIONS = (
     Option("backend", str, "LIST", "Comma list of torch, onnxruntime, tensorrt, cuda. Default: all that can run."),
     Option("precision", str, "LIST", "Comma list of fp32, tf32, fp16, bf16, int8, fp8."),
     Option("calibrator", str, "NAME", "minmax (the default), entropy or percentile."),
-    Option("onnx", str, "FILE", "Check this ONNX file, in place of those that Parity would build."),
+    Option("deployed", str, "PATH", "Check this file or folder of any runtime, in place of what Parity would build."),
+    Option("onnx", str, "FILE", "Check this ONNX file."),
     Option("engine", str, "FILE", "Check this TensorRT engine."),
     Option("dumps", str, "FOLDER", "Check the tensors that your own program dumped."),
     Option("out", str, "FOLDER", "Gets index.html, results.json and dumps/. Default: reports/<case>."),

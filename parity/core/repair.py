@@ -3,7 +3,7 @@
 from msgspec import Struct, field
 
 
-class Trial(Struct, kw_only=True):
+class CurvePoint(Struct, kw_only=True):
     """One variant of the model against the reference, on the images that were searched on."""
 
     label: str
@@ -68,7 +68,7 @@ class Repair(Struct, kw_only=True):
     float_layers: list[FloatLayer] = field(default_factory=list)
     search_images: int = 0
     calibration_images: int = 0
-    curve: list[Trial] = field(default_factory=list)
+    curve: list[CurvePoint] = field(default_factory=list)
     """Accuracy against share, from the largest share down. The repaired model is the point with its `share`."""
     before: Verification | None = None
     after: Verification | None = None

@@ -21,14 +21,33 @@ class Finding(Struct, kw_only=True):
     target: str
     stage: str
     layer: str | None = None
-    """A node of the target's ONNX graph."""
+    """A node of the deployed graph, or of the reference's where the deployment shows none."""
     module: str | None = None
     cause: str = "unknown"
     message: str
     fix: str = ""
     emulated: bool = False
     """The evidence comes from replay, not from the target's runtime."""
+    inferred: bool = False
+    """The layer or recipe was fitted to the target's outputs; `evidence["explained"]` is its share of the error."""
     evidence: dict[str, Any] = field(default_factory=dict)
+
+
+class Drop(Struct, kw_only=True):
+    """What a target loses in the task's own metric: the reference's figure minus the target's."""
+
+    metric: str
+    value: float
+    low: float
+    high: float
+    measured: bool = False
+    """Against labels. Otherwise it is estimated from how the results differ from the reference's."""
+    confidence: float = 0.9
+    """Of the interval from `low` to `high`, two-sided."""
+    limit: float | None = None
+    inputs: int = 0
+    views: int = 0
+    """How many results it rests on, counting each flipped, cropped or shrunk view of an input."""
 
 
 class Agreement(Struct, kw_only=True):
@@ -131,6 +150,9 @@ class Target(Struct, kw_only=True):
     precision: str = ""
     device: str = ""
     emulated: bool = False
+    drop: Drop | None = None
+    latency_ms: float | None = None
+    """The median time of its network for one input, where that was timed."""
     notes: list[str] = field(default_factory=list)
     stages: list[StageResult] = field(default_factory=list)
     agreement: Agreement | None = None
@@ -156,6 +178,8 @@ class Results(Struct, kw_only=True):
     case: str = ""
     headline: str = ""
     """Which weights ran on which images."""
+    deployed: str = ""
+    """The user's file or folder that was checked."""
     reason: str = ""
     """Why the verdict is `error`."""
     notes: list[str] = field(default_factory=list)

@@ -26,25 +26,27 @@ class Tally:
 
     pipeline: Pipeline
     agreement: Agreement = field(default_factory=Agreement)
-    stakes: list[Array] = field(default_factory=list)
+    drop_terms: list[Array] = field(default_factory=list)
 
     def add(self, sample: Sample, reference: Trace, outputs: Iterable[Array]) -> None:
         engine = dict(zip(reference["engine"], outputs, strict=True))
         with np.errstate(all="ignore"):  # A broken model's outputs may be infinite.
             target = self.pipeline.trace(sample, reference[self.pipeline.before.name], engine)
             self.agreement += self.pipeline.agreement(reference, target)
-            self.stakes.append(self.pipeline.stakes(sample, reference, target))
+            self.drop_terms.append(self.pipeline.drop_terms(sample, reference, target))
 
     @property
     def drop(self) -> float:
         """The estimated loss of accuracy."""
-        return self.pipeline.expected_drop(np.concatenate(self.stakes))
+        return self.pipeline.expected_drop(np.concatenate(self.drop_terms))
 
     @property
     def standard_error(self) -> float:
         """Of `drop`, from drawing the images anew."""
-        draws = np.random.default_rng(0).integers(len(self.stakes), size=(_RESAMPLES, len(self.stakes)))
-        return float(np.std([self.pipeline.expected_drop(np.concatenate([self.stakes[i] for i in d])) for d in draws]))
+        draws = np.random.default_rng(0).integers(len(self.drop_terms), size=(_RESAMPLES, len(self.drop_terms)))
+        return float(
+            np.std([self.pipeline.expected_drop(np.concatenate([self.drop_terms[i] for i in d])) for d in draws])
+        )
 
 
 class Judge:

@@ -1,4 +1,4 @@
-"""A calibration cache against the graph that it is used with: applying it, and telling whether it belongs."""
+"""Telling whether a calibration cache belongs to the graph that it is used with."""
 
 import math
 import re
@@ -6,9 +6,10 @@ from collections.abc import Sequence
 
 from parity.core.results import Finding
 from parity.core.tensors import Tensors
+from parity.graph.cached_scales import covered
 from parity.graph.calibrate import Histogram, observe
 from parity.graph.model import Graph
-from parity.graph.quantise import WeightedLayer, insert, prepare, weighted_layers
+from parity.graph.quantise import prepare, weighted_layers
 from parity.io.calibration_cache import CalibrationCache
 
 _TENSORRT_OWN = re.compile(r"^\(Unnamed Layer|^ONNXTRT_|_output$")
@@ -16,20 +17,6 @@ _TENSORRT_OWN = re.compile(r"^\(Unnamed Layer|^ONNXTRT_|_output$")
 _MISSING, _FOREIGN, _MISFITS = 0.1, 0.25, 0.1
 """The shares that make a cache stale: of layers with no scale, of unknown names, of ranges that do not fit."""
 _FIX = "Delete the cache and calibrate again: TensorRT reuses a cache without checking which model wrote it."
-
-
-def covered(graph: Graph, cache: CalibrationCache) -> list[WeightedLayer]:
-    """The layers whose input has a usable scale. TensorRT runs the others in float."""
-    return [layer for layer in weighted_layers(graph) if 0 < cache.ranges.get(layer.activation, 0) < math.inf]
-
-
-def apply_cache(graph: Graph, cache: CalibrationCache) -> Graph:
-    """A float graph with the cache's scales as Q/DQ on the input of each weighted layer.
-
-    This is an emulation: TensorRT itself picks the layers that run in INT8, and may round other tensors too.
-    """
-    graph = prepare(graph)
-    return insert(graph, covered(graph, cache), cache.ranges)
 
 
 def foreign_names(graph: Graph, cache: CalibrationCache, target: str) -> Finding | None:

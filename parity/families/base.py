@@ -115,7 +115,7 @@ class Family(ABC):
 
 
 def scenes_key(split: str, count: int) -> str:
-    return cache.digest(split, count, cache.code("parity.demo.scenes", "parity.demo.painting"))
+    return cache.digest(split, count)
 
 
 def override_forward(module: "nn.Module", forward: Callable[..., Any]) -> "nn.Module":

@@ -1,1 +1,1 @@
-"""Planning and executing the checks."""
+"""Only a name that the manual has shown: `parity.run.evidence.results.annotate`."""

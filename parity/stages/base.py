@@ -146,14 +146,14 @@ class Pipeline(ABC):
         """What changed, in a few words."""
         return describe(agreement.counts)
 
-    def stakes(self, sample: Sample, reference: Trace, target: Trace) -> Array:
+    def drop_terms(self, sample: Sample, reference: Trace, target: Trace) -> Array:
         """Rows that `expected_drop` needs of one sample, from two finished traces."""
         agreement = self.agreement(reference, target)
         return np.array([[agreement.cost, agreement.weight]])
 
-    def expected_drop(self, stakes: Array) -> float:
-        """The loss of accuracy that labels would show, from all samples' `stakes`. By default each change is a loss."""
-        cost, weight = stakes.sum(0)
+    def expected_drop(self, drop_terms: Array) -> float:
+        """The loss of accuracy that labels would show, from all `drop_terms`. By default each change is a loss."""
+        cost, weight = drop_terms.sum(0)
         return float(cost / weight) if weight else 0.0
 
     @abstractmethod

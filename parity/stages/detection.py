@@ -10,7 +10,7 @@ from parity.compare.detections import match
 from parity.core.case import Case
 from parity.core.results import Agreement
 from parity.core.tensors import Array, DeviceArray, Sample, Trace, first
-from parity.stages.base import Pipeline
+from parity.stages.base import Pipeline, Stage
 from parity.stages.decode import Decode
 from parity.stages.heads import Head
 from parity.stages.nms import Nms, by_score, greedy
@@ -19,6 +19,11 @@ from parity.stages.restore import Restore
 
 if TYPE_CHECKING:
     from torch import Tensor
+
+
+def has_rows(stage: Stage | None) -> bool:
+    """Whether its output is rows of detections."""
+    return isinstance(stage, Decode | Nms | Restore)
 
 
 class DetectionPipeline(Pipeline):
@@ -39,13 +44,13 @@ class DetectionPipeline(Pipeline):
     def agreement(self, reference: Trace, target: Trace) -> Agreement:
         return match(first(reference["restore"]), first(target["restore"])).agreement(self.threshold)
 
-    def stakes(self, sample: Sample, reference: Trace, target: Trace) -> Array:
+    def drop_terms(self, sample: Sample, reference: Trace, target: Trace) -> Array:
         # A broken model can score every class of every anchor above the lowest score.
         candidates = (by_score(first(self._faint.reference(sample, trace)))[:3000] for trace in (reference, target))
-        return expected_ap.stakes(*(greedy(rows, self._nms) for rows in candidates))
+        return expected_ap.drop_terms(*(greedy(rows, self._nms) for rows in candidates))
 
-    def expected_drop(self, stakes: Array) -> float:
-        return expected_ap.expected_drop(stakes)
+    def expected_drop(self, drop_terms: Array) -> float:
+        return expected_ap.expected_drop(drop_terms)
 
     def distortion(self, reference: Sequence["Tensor"], outputs: Sequence["Tensor"]) -> "Tensor":
         """Over the scores near or above the threshold on either side: their change, and their boxes' shift."""

@@ -55,20 +55,20 @@ class InstancePipeline(DetectionPipeline):
         parts = "".join(f"; {name} {part.loss:.1%}" for name, part in agreement.parts.items())
         return describe(agreement.counts) + parts
 
-    def stakes(self, sample: Sample, reference: Trace, target: Trace) -> Array:
+    def drop_terms(self, sample: Sample, reference: Trace, target: Trace) -> Array:
         """The boxes' rows, then one of NaN that ends in the masks' cost and weight."""
-        rows, masks = super().stakes(sample, reference, target), self.agreement(reference, target).parts["masks"]
+        rows, masks = super().drop_terms(sample, reference, target), self.agreement(reference, target).parts["masks"]
         return self.with_masks(rows, masks)
 
     @staticmethod
     def with_masks(rows: Array, masks: Agreement) -> Array:
         return np.vstack([rows, [*[np.nan] * (rows.shape[1] - 2), masks.cost, masks.weight]])
 
-    def expected_drop(self, stakes: Array) -> float:
-        of_masks = np.isnan(stakes[:, 0])
-        cost, weight = stakes[of_masks, -2:].sum(0)
+    def expected_drop(self, drop_terms: Array) -> float:
+        of_masks = np.isnan(drop_terms[:, 0])
+        cost, weight = drop_terms[of_masks, -2:].sum(0)
         # An IoU that falls by x against the reference's mask falls against the label's by far less while x is small.
-        return super().expected_drop(stakes[~of_masks]) + (float(cost / weight) ** 2 if weight else 0.0)
+        return super().expected_drop(drop_terms[~of_masks]) + (float(cost / weight) ** 2 if weight else 0.0)
 
     def distortion(self, reference: Sequence["Tensor"], outputs: Sequence["Tensor"]) -> "Tensor":
         """The boxes', and for the best anchors the share of the box whose mask changes."""

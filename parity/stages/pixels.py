@@ -127,7 +127,7 @@ class PixelPipeline(Pipeline):
     def describe(self, agreement: Agreement) -> str:
         return f"pixel agreement {1 - agreement.parts.get('pixels', agreement).loss:.3%}"
 
-    def stakes(self, sample: Sample, reference: Trace, target: Trace) -> Array:
+    def drop_terms(self, sample: Sample, reference: Trace, target: Trace) -> Array:
         """Each side's intersection and union by class, taking the reference's probabilities for the labels."""
         classes = self.decode.classes
         shares = distribution(self.decode.scores(reference), 2, self.decode.probabilities).reshape(-1, classes)
@@ -138,8 +138,8 @@ class PixelPipeline(Pipeline):
             sums += [common, shares.sum(0) + np.bincount(chosen, minlength=classes) - common]
         return np.array([sums])
 
-    def expected_drop(self, stakes: Array) -> float:
-        common, union, new_common, new_union = sums = stakes.sum(0)
+    def expected_drop(self, drop_terms: Array) -> float:
+        common, union, new_common, new_union = sums = drop_terms.sum(0)
         seen = sums[0] > 0
         return max(float((common[seen] / union[seen] - new_common[seen] / new_union[seen]).mean()), 0.0)
 

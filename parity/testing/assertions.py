@@ -5,11 +5,11 @@ from typing import Any
 
 import numpy as np
 
+from parity.commands.diff import as_rows, diff_detections
 from parity.compare.detections import match
 from parity.compare.diff import diff_tensors
 from parity.core.tensors import Array, to_numpy
 from parity.io.formats.buffers import dtype_named
-from parity.run.commands.diff import as_rows, diff_detections
 
 _ROWS_SHOWN = 5
 

@@ -46,8 +46,8 @@ class _Starter:
         self._reached = True
         if config.getoption("help") or set(self._targets).isdisjoint(config.args):
             return
-        preload("parity.run.execute", "onnxruntime")
-        from parity.run.job import Job
+        preload("parity.commands.session", "onnxruntime")
+        from parity.models.job import Job
         from parity.testing.suite import Suite
 
         config.args[:] = [arg for arg in config.args if arg not in self._targets]

@@ -13,19 +13,19 @@ import pytest
 from filelock import FileLock
 from rich.console import Console
 
+from parity.commands.gate.beside import gate_beside
+from parity.commands.session import Run
+from parity.commands.target import Outcome
 from parity.core.accuracy import STAGE as GATE_STAGE
 from parity.core.errors import ParityError, one_line
 from parity.core.paths import write_atomically
 from parity.core.results import Results
+from parity.execute.plan import TargetPlan
+from parity.models.inputs import weights_label
+from parity.models.job import Job
 from parity.report.gate import show_gate
 from parity.report.publish import publish, publishing
 from parity.report.terminal import finding_line, plain, show_results, showing_progress
-from parity.run.execute import Run
-from parity.run.gate.beside import gate_beside
-from parity.run.job import Job
-from parity.run.plan import TargetPlan
-from parity.run.reference.inputs import weights_label
-from parity.run.target import Outcome
 
 T = TypeVar("T")
 

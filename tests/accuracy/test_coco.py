@@ -9,7 +9,7 @@ import pytest
 from parity.accuracy.bootstrap import draw_weights
 from parity.accuracy.boxes import BoxMetric
 from parity.accuracy.masks import MaskMetric, _in_source
-from parity.accuracy.metric import Kept
+from parity.accuracy.metric import Predictions
 from parity.core.case import Case, PreprocessSettings
 from parity.core.errors import InputError
 from parity.io.labels import Labels
@@ -43,7 +43,7 @@ def scene(data, kind, count):
                 moved = np.roll(truth.annToMask(entry), random.integers(4), 0)
                 listed[-1]["segmentation"] = rle.encode(np.asfortranarray(moved))
                 blobs.append(listed[-1]["segmentation"]["counts"])
-        results[image["file_name"]] = Kept.of(size, np.array(rows).reshape(-1, 6), blobs)
+        results[image["file_name"]] = Predictions.of(size, np.array(rows).reshape(-1, 6), blobs)
     case = Case(family="any")
     metric = kind(DetectionPipeline(case, (64, 64), DecodedHead(((1, 84, 100),))), case)
     labels = metric.read_labels(file, {name: Path(name) for name in results})
@@ -75,7 +75,7 @@ def test_a_draw_scores_as_the_resampled_images_would(data):
     for name, kept in results.items():  # Copies of an image tie with each other, and must not tie with the rest.
         rows = kept.rows(6).copy()
         rows[:, 4] = random.random(len(rows))
-        results[name] = Kept.of(kept.size, rows)
+        results[name] = Predictions.of(kept.size, rows)
     weights = draw_weights(40)[:, :3]
     assert np.array_equal(weights, draw_weights(40)[:, :3])
     for column, drawn in zip(weights.T, metric.score(results, labels, weights).figures["mAP50-95"].draws, strict=True):
@@ -87,12 +87,12 @@ def test_a_draw_scores_as_the_resampled_images_would(data):
 
 def test_no_detections_score_zero_and_resized_photos_are_refused(data):
     metric, results, labels, *_ = scene(data, BoxMetric, 5)
-    empty = {name: Kept(kept.size, b"") for name, kept in results.items()}
+    empty = {name: Predictions(kept.size, b"") for name, kept in results.items()}
     score = metric.score(empty, labels, draw_weights(5)).figures["mAP50-95"]
     assert score.value == 0
     assert not score.draws.any()
     with pytest.raises(InputError, match="resized or turned"):
-        metric.score({name: Kept((10, 10), b"") for name in results}, labels)
+        metric.score({name: Predictions((10, 10), b"") for name in results}, labels)
 
 
 def test_labels_with_no_object_are_refused(data, tmp_path):

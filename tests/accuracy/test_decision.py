@@ -3,11 +3,11 @@ import pytest
 
 from parity.accuracy.bootstrap import draw_weights, margin, student
 from parity.accuracy.boxes import BoxMetric
-from parity.accuracy.decision import dead_classes, decide
-from parity.accuracy.metric import Kept, Score, Scores
+from parity.accuracy.metric import Predictions, Score, Scores
 from parity.core.case import Case, GateSettings
 from parity.stages.detection import DetectionPipeline
 from parity.stages.heads import DecodedHead
+from parity.verdict.gate import dead_classes, decide
 
 NOISE = np.random.default_rng(0).normal(size=2000)
 
@@ -63,7 +63,8 @@ def test_a_class_is_dead_if_it_is_lost_or_swapped_but_not_if_it_wavers():
 
     def dead(target, right=((0.9, 0), (0.8, 1), (0.03, 2)), classes=None):
         sides = (
-            {str(n): Kept.of((9, 9), np.array([0, 0, 5, 5, *row])) for n, row in enumerate(s)} for s in (right, target)
+            {str(n): Predictions.of((9, 9), np.array([0, 0, 5, 5, *row])) for n, row in enumerate(s)}
+            for s in (right, target)
         )
         return [one.name for one in dead_classes(metric, *sides, Scores({}, classes=classes or {}))]
 
@@ -76,8 +77,8 @@ def test_a_class_is_dead_if_it_is_lost_or_swapped_but_not_if_it_wavers():
 def test_slipping_under_your_programs_threshold_is_no_death():
     case = Case(family="any", dumps="dumps")
     metric = BoxMetric(DetectionPipeline(case, (64, 64), DecodedHead(((1, 7, 100),))), case)
-    right = {"a": Kept.of((9, 9), np.array([[0, 0, 5, 5, 0.3, 0], [0, 0, 5, 5, 0.9, 1]]))}
-    assert [one.name for one in dead_classes(metric, right, {"a": Kept((9, 9), b"")}, Scores({}))] == ["class 1"]
+    right = {"a": Predictions.of((9, 9), np.array([[0, 0, 5, 5, 0.3, 0], [0, 0, 5, 5, 0.9, 1]]))}
+    assert [one.name for one in dead_classes(metric, right, {"a": Predictions((9, 9), b"")}, Scores({}))] == ["class 1"]
 
 
 def test_the_interval_covers_the_truth_as_often_as_it_says():

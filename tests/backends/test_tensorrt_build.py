@@ -235,7 +235,7 @@ def test_a_bad_file_is_named(tmp_path, plan, change, message):
 def test_a_file_from_another_version_says_so(tmp_path, plan):
     (tmp_path / "a.engine").write_bytes(b"ftrt" + plan[4:24] + bytes([10, 3, 0, 26]) + plan[28:])
     with pytest.raises(InputError, match=rf"built by TensorRT 10\.3\.0\.26 and this is {library.product()}"):
-        BACKEND(Case(family="yolov8", engine=str(tmp_path / "a.engine"))).engine(None, "fp32")
+        BACKEND(Case(family="yolov8")).engine(SimpleNamespace(native_file=tmp_path / "a.engine"), "fp32")
 
 
 def test_a_refusal_to_load_comes_whole_from_a_child_process():

@@ -1,13 +1,13 @@
 import numpy as np
 import pytest
 
-from parity.compare.expected_ap import expected_drop, stakes
+from parity.compare.expected_ap import drop_terms, expected_drop
 
 BOXES = np.array([[i * 200, 0, i * 200 + 100, 100, 0.95 - i / 25, i % 3] for i in range(20)], np.float32)
 
 
 def drop(actual):
-    return expected_drop(stakes(BOXES, actual))
+    return expected_drop(drop_terms(BOXES, actual))
 
 
 def test_the_same_boxes_in_the_same_order_cost_nothing():

@@ -13,11 +13,11 @@ from torch import nn
 from parity.core.case import ExportSettings
 from parity.core.results import Agreement
 from parity.core.tensors import Sample
-from parity.diagnose.blame import Bench, blame, survey
+from parity.diagnose.blame import Ablation, blame, survey
 from parity.diagnose.blame.form import tensorrt_objections, wrong_axes
-from parity.diagnose.blame.search import Search
+from parity.diagnose.blame.screen import screen
+from parity.diagnose.blame.search import CulpritSearch
 from parity.diagnose.blame.survey import sweep
-from parity.diagnose.blame.verdict import screen
 from parity.graph.convert import to_float_type
 from parity.graph.export import export
 from parity.graph.model import Graph
@@ -100,29 +100,29 @@ def rescaled(graph, layer, position, factor):
 
 def test_all_sites_on_is_the_target_and_all_off_is_the_reference(graph, by_ort):
     target = by_ort(graph)
-    bench = Bench(*arguments(graph, target))
-    replayed = bench.replay.run(FEEDS[0], *bench.switches(bench.without()))["y"]
+    ablation = Ablation(*arguments(graph, target))
+    replayed = ablation.replay.run(FEEDS[0], *ablation.switches(ablation.without()))["y"]
     difference = np.abs(replayed.numpy() - Session(target, literal=True).run(FEEDS[0])["y"])
     assert (difference > 1e-6).mean() < 0.02
-    assert bench.evaluate([{}])[0].loss < 1e-5 < bench.evaluate([bench.without()])[0].loss
+    assert ablation.evaluate([{}])[0].loss < 1e-5 < ablation.evaluate([ablation.without()])[0].loss
 
 
 def test_restarting_changes_no_score(graph, healthy):
-    together, apart = Bench(*arguments(graph, healthy)), Bench(*arguments(graph, healthy))
+    together, apart = Ablation(*arguments(graph, healthy)), Ablation(*arguments(graph, healthy))
     scores = together.evaluate([together.without(), *(together.without([site]) for site in together.sites)])[1:]
     assert scores == [apart.evaluate([apart.without([site])])[0] for site in apart.sites]
 
 
 def test_gradients_rank_as_the_sweep_does(graph, healthy):
-    bench = Bench(*arguments(graph, rescaled(healthy, "/c/Conv", 0, 5)))
-    assert np.corrcoef([reading.impact for reading in survey(bench).values()], sweep(bench))[0, 1] > 0.9
+    ablation = Ablation(*arguments(graph, rescaled(healthy, "/c/Conv", 0, 5)))
+    assert np.corrcoef([reading.impact for reading in survey(ablation).values()], sweep(ablation))[0, 1] > 0.9
 
 
 @pytest.mark.parametrize("precision", ["int8", "fp8", "fp16", "bf16"])
 def test_a_healthy_model_gets_no_finding(graph, precision):
     target = quantise(graph, FEEDS, precision) if precision.endswith("8") else to_float_type(graph, precision)
     assert causes(graph, target) == []
-    assert screen(Bench(*arguments(graph, target))) == (None, None)
+    assert screen(Ablation(*arguments(graph, target))) == (None, None)
 
 
 @pytest.mark.parametrize(
@@ -142,12 +142,12 @@ def test_a_wrong_scale(graph, healthy, layer, position, factor, expected):
     evidence = finding.evidence
     assert evidence["loss_after"] < evidence["loss_before"] / 2
     assert (evidence["loss_clipping_only"] > evidence["loss_rounding_only"]) == (factor < 1)
-    assert screen(Bench(*arguments(graph, target)))[0]
+    assert screen(Ablation(*arguments(graph, target)))[0]
 
 
 def test_a_wrong_scale_that_does_no_harm_gets_a_note(graph, healthy, monkeypatch):
     monkeypatch.setattr(TensorPipeline, "agreement", lambda *_: Agreement(weight=1))
-    problem, note = screen(Bench(*arguments(graph, rescaled(healthy, "/b/Conv", 1, 1 / 16))))
+    problem, note = screen(Ablation(*arguments(graph, rescaled(healthy, "/b/Conv", 1, 1 / 16))))
     assert problem is None and note.startswith("/b/Conv: the scale of its weights cuts off")
 
 
@@ -248,7 +248,7 @@ def test_an_operator_with_no_gradient_hides_nothing(graph):
 
 
 def test_a_culprit_that_the_shortlist_misses_is_found_by_bisection(graph, healthy, monkeypatch):
-    monkeypatch.setattr(Search, "_shortlist", lambda self: [])
+    monkeypatch.setattr(CulpritSearch, "_shortlist", lambda self: [])
     assert causes(graph, rescaled(healthy, "/c/Conv", 0, 1 / 16)) == [("/Tanh", "clipping")]
 
 

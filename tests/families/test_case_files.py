@@ -8,7 +8,7 @@ from msgspec import Struct, structs
 
 from parity.core import case
 from parity.families import FAMILIES
-from parity.run.job import Job
+from parity.models.job import Job
 
 
 @pytest.mark.parametrize("name", FAMILIES.names())

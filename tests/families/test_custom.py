@@ -13,8 +13,8 @@ from parity.core.errors import InputError
 from parity.core.tensors import first
 from parity.graph.convert import to_float_type
 from parity.graph.model import Graph
-from parity.run.job import Job
-from parity.run.reference.model import Reference
+from parity.models.job import Job
+from parity.models.reference import Reference
 from tests import edits
 from tests.families import transformer
 

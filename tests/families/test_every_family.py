@@ -10,8 +10,8 @@ from parity import api
 from parity.core.tensors import first
 from parity.demo.networks import load
 from parity.io.dumps import write_stage
-from parity.run.job import Job
-from parity.run.reference.model import Reference
+from parity.models.job import Job
+from parity.models.reference import Reference
 from tests import edits
 
 FAMILIES = ("yolov5", "yolov3", "yolov8-seg", "unet", "classifier")

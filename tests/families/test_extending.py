@@ -10,7 +10,7 @@ from torch import nn
 
 from parity import api
 from parity.core.errors import InputError
-from parity.run.job import Job
+from parity.models.job import Job
 
 DOCS = Path(__file__).parents[2] / "docs"
 PLUGIN = DOCS / "examples" / "plugin"

@@ -7,7 +7,7 @@ import pytest
 
 from parity.core.errors import InputError
 from parity.core.tensors import TensorSpec, first
-from parity.run.job import Job
+from parity.models.job import Job
 
 DARKNET_ANCHORS = [(10, 13), (16, 30), (33, 23), (30, 61), (62, 45), (59, 119), (116, 90), (156, 198), (373, 326)]
 DARKNET_MASKS = {13: (6, 7, 8), 26: (3, 4, 5), 52: (0, 1, 2)}

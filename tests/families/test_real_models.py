@@ -10,8 +10,8 @@ import torch
 from parity import api
 from parity.compare.detections import match
 from parity.core.tensors import first
-from parity.run.job import Job
-from parity.run.reference.model import Reference
+from parity.models.job import Job
+from parity.models.reference import Reference
 from parity.stages.masks import mask_iou
 
 
@@ -26,7 +26,7 @@ def test_classic_yolov5_matches_a_public_fp16_export(data, photos, tmp_path):
 
 
 def test_classic_yolov5_scores_its_known_map(data, photos, tmp_path):
-    from parity.run.gate.scoring import score
+    from parity.commands.gate.scoring import score
 
     (labels,) = (data / "coco128").rglob("*.json")
     job = Job.of("yolov5", weights=data / "models" / "yolov5n.pt", images=photos, labels=labels)

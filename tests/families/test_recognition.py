@@ -16,8 +16,8 @@ from parity.core.errors import InputError
 from parity.core.tensors import TensorSpec, first
 from parity.families import FAMILIES
 from parity.families.checkpoints import load_module
-from parity.run.job import Job
-from parity.run.reference.model import Reference
+from parity.models.job import Job
+from parity.models.reference import Reference
 
 NAMES = FAMILIES.names()
 CLASSES = {FAMILIES.load(name).__name__ for name in NAMES}

@@ -10,8 +10,8 @@ from parity.backends.programs import program_graph
 from parity.backends.tensorrt import BACKEND, library
 from parity.core.tensors import TensorSpec, first
 from parity.graph.session import Session
-from parity.run.job import Job
-from parity.run.reference.model import Reference
+from parity.models.job import Job
+from parity.models.reference import Reference
 from parity.stages.classes import TopFive
 from parity.stages.pixels import PixelClasses
 
@@ -73,7 +73,7 @@ def test_box_and_mask_loss_are_apart():
     agreement = pipeline.agreement(trace, target)
     assert agreement.parts["boxes"].loss == 0 and agreement.parts["masks"].loss == 1 and agreement.loss == 1
     assert "boxes 0.0%; masks 100.0%" in pipeline.describe(agreement)
-    assert pipeline.expected_drop(pipeline.stakes(sample, trace, target)) > 0.5
+    assert pipeline.expected_drop(pipeline.drop_terms(sample, trace, target)) > 0.5
 
 
 @pytest.mark.parametrize("axis", [1, 3])

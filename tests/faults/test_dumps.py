@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from parity.run.reference.model import Reference
+from parity.models.reference import Reference
 from tests.faults.suite import FAULTS, HARMLESS, STAGES, Rig, named
 
 CROWDED = {fault for fault in FAULTS if fault[0] == "nms"} - {("nms", "max-detections")}

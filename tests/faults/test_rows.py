@@ -8,10 +8,10 @@ from msgspec.structs import replace
 
 from parity.core.case import Case
 from parity.core.tensors import Sample
-from parity.diagnose.causes.base import Cause, Seen
+from parity.diagnose.causes.base import Cause, Observation
 from parity.diagnose.causes.odds import Rule, likeliest
 from parity.diagnose.causes.pool import COARSE, EXACT
-from parity.run.checks.rows import RowsCheck
+from parity.diagnose.checks.rows import RowsCheck
 from parity.stages.detection import DetectionPipeline
 from parity.stages.heads import AnchorHead, DecodedHead, ObjectnessHead
 from tests.faults.deployment import Deployment, sigmoid
@@ -30,7 +30,7 @@ def causes(head, span, traces, case=CASE, slack=EXACT):
     for dumps in traces:
         known = {"engine": dict(enumerate(dumps["engine"]))}
         known |= {name: {name: dumps[name]} for name in pipeline.order[2 : pipeline.order.index(span[0])]}
-        check.watch(Seen(SAMPLE, pipeline, pipeline.finish(SAMPLE, known), {span[-1]: dumps[span[-1]]}))
+        check.watch(Observation(SAMPLE, pipeline, pipeline.finish(SAMPLE, known), {span[-1]: dumps[span[-1]]}))
     return check.findings("test")
 
 

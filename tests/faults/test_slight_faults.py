@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from parity import api
-from parity.diagnose.chance import one_sided
+from parity.verdict.chance import one_sided
 from tests.faults.deployment import Deployment
 from tests.faults.ports import SLIPS
 from tests.faults.suite import named

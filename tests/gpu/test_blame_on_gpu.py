@@ -9,8 +9,8 @@ from parity.graph.convert import to_float_type
 from parity.graph.lower import to_qdq
 from parity.graph.model import Graph
 from parity.graph.replay import Replay
-from parity.run.job import Job
-from parity.run.reference.model import Reference
+from parity.models.job import Job
+from parity.models.reference import Reference
 
 pytestmark = pytest.mark.gpu
 

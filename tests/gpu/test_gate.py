@@ -4,8 +4,8 @@ import pytest
 
 from parity import api
 from parity.backends import BACKENDS
+from parity.commands.gate.batches import Batches
 from parity.core.case import Case
-from parity.run.gate.batches import Batches
 
 pytestmark = pytest.mark.gpu
 

@@ -1,6 +1,7 @@
 """TensorRT on a GPU, with real YOLOv8n."""
 
 import json
+from types import SimpleNamespace
 
 import numpy as np
 import onnx
@@ -13,8 +14,9 @@ from parity.core.case import PRECISIONS, Case
 from parity.core.errors import InputError, UnsupportedError
 from parity.core.tensors import ShapeRange, to_numpy
 from parity.graph.model import Graph
-from parity.run.job import Job
-from parity.run.reference.model import Reference
+from parity.models.job import Job
+from parity.models.reference import Reference
+from parity.models.source import ModelSource
 
 pytestmark = [pytest.mark.gpu, pytest.mark.skipif(library.installed() is None, reason="needs TensorRT")]
 
@@ -95,7 +97,7 @@ def test_fused_tensors_are_read_without_moving_the_output(options, precision):
 
 
 def test_probed_tensors_stay_on_the_gpu(reference):
-    engine = BACKEND(reference.case).engine(reference, "fp32")
+    engine = BACKEND(reference.case).engine(ModelSource(reference), "fp32")
     names = [name for name in engine.graph.producer if name in engine.graph.activations]
     seen = engine.probe(names)(reference.graph_feeds(reference.example))
     assert seen.keys() >= set(names) and all(tensor.is_cuda for tensor in seen.values())
@@ -154,7 +156,7 @@ def test_a_shape_outside_the_profile_is_a_clear_error():
 
 def load(plan, folder):
     (folder / "own.engine").write_bytes(plan)
-    return BACKEND(Case(family="yolov8", engine=str(folder / "own.engine"))).engine(None, "fp32")
+    return BACKEND(Case(family="yolov8")).engine(SimpleNamespace(native_file=folder / "own.engine"), "fp32")
 
 
 def test_a_corrupt_engine_says_so(tmp_path):

@@ -17,8 +17,8 @@ from parity.graph.model import Graph
 from parity.graph.quantisers import without_activation_quantisers
 from parity.graph.replay import Replay
 from parity.graph.session import Session
-from parity.run.job import Job
-from parity.run.reference.model import Reference
+from parity.models.job import Job
+from parity.models.reference import Reference
 
 
 def parse(text, opset=17, **constants):

@@ -14,7 +14,7 @@ import msgspec
 import pytest
 
 from parity import api
-from parity.run.job import Job
+from parity.models.job import Job
 from tests.gating import detector
 
 

@@ -12,15 +12,15 @@ from parity import api
 from parity.core.case import PreprocessSettings
 from parity.core.evidence import LayerDetail, Photo
 from parity.core.tensors import Sample, first
+from parity.diagnose.checks.stage import StageCheck
 from parity.graph.quantisers import Quantiser
-from parity.run.checks.stage import StageCheck
-from parity.run.evidence.images import photograph
-from parity.run.evidence.inputs import input_pair
-from parity.run.evidence.layers import layer_detail
-from parity.run.evidence.pictures import Worst, heat_map
-from parity.run.evidence.results import MOST_DETECTIONS
-from parity.run.job import Job
-from parity.run.reference.model import Reference
+from parity.measure.evidence.images import photograph
+from parity.measure.evidence.inputs import input_pair
+from parity.measure.evidence.layers import layer_detail
+from parity.measure.evidence.pictures import Worst, heat_map
+from parity.measure.evidence.results import MOST_DETECTIONS
+from parity.models.job import Job
+from parity.models.reference import Reference
 from parity.stages.preprocess import Preprocess
 from tests.edits import change_weights, convolutions, saved
 

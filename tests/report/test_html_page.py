@@ -11,11 +11,11 @@ from parity import api
 from parity.compare.stats import measure
 from parity.core.accuracy import Accuracy, BaselineComparison, Figure, Step
 from parity.core.evidence import Box, ClassMaps, ClassShare, Detection, Photo
-from parity.core.repair import Culprit, FloatLayer, Repair, Study, StudyRow, Trial, Verification
+from parity.core.repair import Culprit, CurvePoint, FloatLayer, Repair, Study, StudyRow, Verification
 from parity.core.results import Agreement, Coverage, Finding, ImageResult, Layer, Results, StageResult, Target
 from parity.io.results import write_results
-from parity.run.evidence.layers import layer_detail
-from parity.run.evidence.pictures import jpeg, png
+from parity.measure.evidence.layers import layer_detail
+from parity.measure.evidence.pictures import jpeg, png
 
 AWKWARD = """</script><img src=x onerror="alert(1)"><!-- 'a' & "b" {{ 7 }} 卷积层"""
 SIGNAL = np.random.default_rng(0).normal(size=(1, 4, 6, 6)).astype(np.float32)
@@ -96,7 +96,9 @@ def repaired(name="conv"):
         **{"met": True, "summary": "Within the goal.", "precision": "int8", "max_drop": 0.01, "share": 0.9},
         culprits=[Culprit(layer=name, module=None, cause="clipping", message="it clips")],
         float_layers=[FloatLayer(name=name, share=0.1)],
-        curve=[Trial(label=f"{n} in float", share=1 - n / 10, loss=0.1, drop=0.02 / (1 + 3 * n)) for n in range(3)],
+        curve=[
+            CurvePoint(label=f"{n} in float", share=1 - n / 10, loss=0.1, drop=0.02 / (1 + 3 * n)) for n in range(3)
+        ],
         before=before,
         after=after,
     )

@@ -4,8 +4,8 @@ import copy
 
 import pytest
 
-from parity.run.job import Job
-from parity.run.reference.model import Reference
+from parity.models.job import Job
+from parity.models.reference import Reference
 
 
 @pytest.fixture(scope="module")

@@ -8,8 +8,8 @@ from onnx import numpy_helper
 from parity import api
 from parity.graph.quantise import quantise
 from parity.graph.quantisers import quantisers
-from parity.run.job import Job
-from parity.run.reference.model import Reference
+from parity.models.job import Job
+from parity.models.reference import Reference
 from tests.edits import saved
 
 

@@ -10,8 +10,8 @@ from parity.diagnose.stale import foreign_names, foreign_ranges
 from parity.graph.calibrate import calibrate
 from parity.graph.quantise import default_layers, weighted_layers
 from parity.io.calibration_cache import CalibrationCache, read_cache
-from parity.run.job import Job
-from parity.run.reference.model import Reference
+from parity.models.job import Job
+from parity.models.reference import Reference
 
 SMALL = {"limit": 4, "calibration_count": 4}
 

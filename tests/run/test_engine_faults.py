@@ -10,12 +10,12 @@ import torch
 from parity import api
 from parity.backends.onnxruntime import OnnxRuntimeEngine
 from parity.core.case import ExportSettings
+from parity.diagnose.layers.table import compare_layers
 from parity.graph.convert import to_float_type, widen
 from parity.graph.export import export
 from parity.graph.model import Graph
-from parity.run.job import Job
-from parity.run.layers.table import compare_layers
-from parity.run.reference.model import Reference
+from parity.models.job import Job
+from parity.models.reference import Reference
 from tests.edits import change_weights, convolutions, insert_after, saved
 
 
@@ -156,7 +156,7 @@ def test_layers_allows_a_network_what_it_makes_of_any_rounding(tmp_path):
 @pytest.mark.parametrize("backend", ["torch", "onnxruntime"])
 def test_layers_are_the_same_side_by_side_and_in_small_parts(backend, tmp_path, monkeypatch):
     def table(cores):
-        monkeypatch.setattr("parity.run.layers.reader.cores", lambda: cores)
+        monkeypatch.setattr("parity.measure.layers.reader.cores", lambda: cores)
         (target,) = api.layers(backend=backend, precision="fp16", limit=4, imgsz=64, out=tmp_path).targets
         return [(x.name, x.accumulated, x.isolated, x.limit) for x in target.layers]
 

@@ -12,18 +12,18 @@ from rich.console import Console
 
 from parity import api
 from parity.backends.onnxruntime import OnnxRuntime
+from parity.commands.gate import check
+from parity.commands.gate.scoring import score
+from parity.commands.target import Deployment
 from parity.core.errors import InputError
 from parity.core.results import Target
 from parity.demo.scenes import CLASSES
+from parity.execute.plan import plan_targets
 from parity.io.dumps import write_stage
 from parity.io.out import OutFolder
+from parity.models.job import Job
+from parity.models.reference import Reference
 from parity.report.terminal import show_results
-from parity.run.gate import check
-from parity.run.gate.scoring import score
-from parity.run.job import Job
-from parity.run.plan import plan_targets
-from parity.run.reference.model import Reference
-from parity.run.target import Deployment
 from tests.edits import change_weights, convolutions, saved
 from tests.gating import detector, options, scenes
 

@@ -4,13 +4,13 @@ import numpy as np
 import pytest
 import torch
 
+from parity.commands.gate import batches
+from parity.commands.gate.data import GateData
+from parity.commands.gate.measure import REFERENCE, Measurer
 from parity.compare.detections import match
-from parity.run.gate import batches
-from parity.run.gate.data import GateData
-from parity.run.gate.measure import REFERENCE, Measurer
-from parity.run.job import Job
-from parity.run.plan import plan_targets
-from parity.run.reference.model import Reference
+from parity.execute.plan import plan_targets
+from parity.models.job import Job
+from parity.models.reference import Reference
 from tests.backends.cuda_emulator import machine  # noqa: F401
 
 

@@ -13,7 +13,7 @@ import pytest
 from parity import api
 from parity.core.errors import ParityError
 from parity.core.threads import ahead
-from parity.run.reference.model import Reference
+from parity.models.reference import Reference
 from tests.gating import detector, options
 
 IMAGES = 64

@@ -11,8 +11,8 @@ from typer.testing import CliRunner
 from parity import api
 from parity.cli.main import app
 from parity.core.errors import InputError
-from parity.run.job import Job
-from parity.run.reference.model import Reference
+from parity.models.job import Job
+from parity.models.reference import Reference
 from tests import edits
 from tests.families import transformer
 

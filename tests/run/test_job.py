@@ -1,8 +1,8 @@
 import pytest
 
 from parity.core.errors import InputError
-from parity.run.job import Job
-from parity.run.plan import plan_targets
+from parity.execute.plan import plan_targets
+from parity.models.job import Job
 
 
 def case_file(folder, text):

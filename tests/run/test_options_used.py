@@ -3,15 +3,15 @@
 import pytest
 
 from parity import api
+from parity.commands.repair.run import RepairRun
+from parity.commands.repair.setup import check_study
+from parity.commands.session import Run
 from parity.core.errors import InputError
 from parity.core.results import Target
+from parity.execute.plan import plan_targets
 from parity.io.out import OutFolder
-from parity.run.execute import Run
-from parity.run.job import Job
-from parity.run.plan import plan_targets
-from parity.run.reference.model import Reference
-from parity.run.repair.run import RepairRun
-from parity.run.repair.workshop import check_study
+from parity.models.job import Job
+from parity.models.reference import Reference
 
 QUICK = {"backend": "onnxruntime", "precision": "fp32", "limit": 8}
 

@@ -6,8 +6,8 @@ from parity.core.case import ExportSettings
 from parity.graph.export import export
 from parity.graph.model import Graph
 from parity.graph.modules import pair_modules
-from parity.run.job import Job
-from parity.run.reference.model import Reference
+from parity.models.job import Job
+from parity.models.reference import Reference
 from tests.edits import change_weights, convolutions, saved
 
 

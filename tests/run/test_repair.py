@@ -12,10 +12,14 @@ from typer.testing import CliRunner
 
 from parity import api
 from parity.cli.main import app
+from parity.commands.repair.check import _verify
+from parity.commands.repair.images import split
+from parity.commands.repair.setup import RepairSetup
 from parity.core.errors import InputError
 from parity.core.repair import Verification
 from parity.core.tensors import first
 from parity.diagnose.repair.restore import float_versions
+from parity.execute.plan import TargetPlan
 from parity.graph import storage
 from parity.graph.convert import to_float_type
 from parity.graph.model import Graph
@@ -23,12 +27,8 @@ from parity.graph.ort_defaults import quantise_with_defaults
 from parity.graph.quantisers import quantiser_behind
 from parity.graph.session import Session
 from parity.io.samples import Samples
-from parity.run.job import Job
-from parity.run.plan import TargetPlan
-from parity.run.reference.model import Reference
-from parity.run.repair.check import _verify
-from parity.run.repair.images import split
-from parity.run.repair.workshop import Workshop
+from parity.models.job import Job
+from parity.models.reference import Reference
 from tests.edits import insert_after
 
 SMALL = {"limit": 8, "calibration_count": 4, "imgsz": 192}
@@ -184,8 +184,8 @@ def test_nan_counts_as_losing_everything_even_where_it_costs_no_detection(refere
     poison = np.zeros(reference.output_specs[0].shape, np.float32)
     poison[0, 4, 0] = np.nan
     last = next(node for node in model.graph.node if model.graph.output[0].name in node.output)
-    workshop, plan = Workshop(reference, "fp16"), TargetPlan("onnxruntime-fp32", "onnxruntime")
-    assert _verify(workshop, Graph(model), plan)[1].drop < 0.001
-    target, check = _verify(workshop, Graph(insert_after(model, last, [("poison", "Add", poison)])), plan)
+    setup, plan = RepairSetup(reference, "fp16"), TargetPlan("onnxruntime-fp32", "onnxruntime")
+    assert _verify(setup, Graph(model), plan)[1].drop < 0.001
+    target, check = _verify(setup, Graph(insert_after(model, last, [("poison", "Add", poison)])), plan)
     assert check.loss < 0.001 and check.drop == 1
     assert "NaN" in target.notes[-1]

@@ -10,13 +10,13 @@ import numpy as np
 import pytest
 
 from parity import api
+from parity.commands.session import Run
+from parity.commands.target import check_target
 from parity.core import cache
 from parity.core.errors import InputError
+from parity.models.job import Job
+from parity.models.reference import Reference
 from parity.report.publish import publishing
-from parity.run.execute import Run
-from parity.run.job import Job
-from parity.run.reference.model import Reference
-from parity.run.target import check_target
 from tests.edits import change_weights, convolutions, saved
 
 QUICK = {"backend": "onnxruntime", "precision": "fp32", "limit": 1}

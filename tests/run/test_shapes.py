@@ -11,10 +11,10 @@ from parity import api
 from parity.core.case import ExportSettings, ShapeSettings
 from parity.core.errors import InputError
 from parity.core.tensors import ShapeRange
+from parity.diagnose.engine.shapes import odd_shapes
 from parity.graph.export import export
 from parity.graph.model import Graph
 from parity.graph.quantise import quantise
-from parity.run.engine.shapes import odd_shapes
 
 SHAPES = {"min": [1, 32, 32], "opt": [2, 64, 64], "max": [4, 128, 160]}
 

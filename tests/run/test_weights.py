@@ -7,9 +7,9 @@ import pytest
 import torch
 
 from parity.core.errors import InputError
-from parity.run.job import Job
-from parity.run.reference.model import Reference
-from parity.run.reference.weights import Weights
+from parity.models.job import Job
+from parity.models.reference import Reference
+from parity.models.weights import Weights
 
 
 @pytest.fixture

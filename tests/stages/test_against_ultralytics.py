@@ -11,8 +11,8 @@ from ultralytics.utils.ops import scale_boxes
 
 from parity.core.case import PreprocessSettings
 from parity.core.tensors import Sample
-from parity.run.job import Job
-from parity.run.reference.model import Reference
+from parity.models.job import Job
+from parity.models.reference import Reference
 from parity.stages.preprocess import Preprocess
 from parity.stages.restore import Restore
 

@@ -7,8 +7,8 @@ from xml.etree import ElementTree
 
 import numpy as np
 
-from parity.run.job import Job
-from parity.run.reference.model import Reference
+from parity.models.job import Job
+from parity.models.reference import Reference
 from tests.edits import change_weights, convolutions, saved
 
 

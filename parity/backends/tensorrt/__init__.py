@@ -2,11 +2,12 @@
 
 from importlib.util import find_spec
 from pathlib import Path
+from typing import Any
 
 from parity.backends.base import Engine, ProgramBackend, Source
 from parity.backends.programs import program_graph
 from parity.backends.tensorrt import build, library
-from parity.backends.tensorrt.files import EngineFile
+from parity.backends.tensorrt.files import EngineFile, is_engine
 from parity.core.case import PRECISIONS, Precision
 from parity.core.devices import gpu_missing
 from parity.core.errors import UnsupportedError, one_line
@@ -17,6 +18,17 @@ from parity.stages.base import Execute, Stage
 class TensorRTBackend(ProgramBackend):
     name = "tensorrt"
     precisions = PRECISIONS
+
+    @classmethod
+    def reads(cls, path: Path) -> bool:
+        return is_engine(path)
+
+    @classmethod
+    def file_settings(cls, path: Path) -> dict[str, Any]:
+        metadata = EngineFile.read(path).metadata
+        names = metadata.get("names")
+        found = {"imgsz": metadata.get("imgsz"), "names": list(names.values()) if isinstance(names, dict) else None}
+        return {key: value for key, value in found.items() if value}
 
     def missing(self) -> str | None:
         if reason := gpu_missing():
@@ -40,8 +52,8 @@ class TensorRTBackend(ProgramBackend):
     def engine(self, source: Source, precision: Precision) -> Engine:
         from parity.backends.tensorrt.engine import BuiltEngine, FileEngine
 
-        if self.case.engine:
-            return FileEngine(EngineFile.read(Path(self.case.engine).expanduser()), self.case)
+        if source.native_file:
+            return FileEngine(EngineFile.read(source.native_file), self.case)
         return BuiltEngine(self.recipe(source, precision))
 
     def recipe(self, source: Source, precision: Precision) -> build.Recipe:

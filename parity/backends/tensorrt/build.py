@@ -76,7 +76,7 @@ class Recipe:
             *(self.settings.timing_cache, self.calibrator, self.exposed, self.debug),
             *(array for feeds in self.calibration for array in feeds.values()),
             *map(Path, self.settings.plugins),
-            *(library.product(), gpu(), cache.version("polygraphy"), cache.code(__name__)),
+            *(library.product(), gpu(), cache.version("polygraphy")),
             os.environ.get("NVIDIA_TF32_OVERRIDE"),  # It overrules the builder's flag.
         )
 

@@ -61,6 +61,16 @@ class EngineFile:
         return InputError(f"{self.path}: {cause} ({reason})")
 
 
+def is_engine(path: Path) -> bool:
+    """By its tag, at the start or behind Ultralytics' prefix."""
+    if not path.is_file():
+        return False
+    with path.open("rb") as file:
+        start = file.read(4)
+        file.seek(4 + int.from_bytes(start, "little"))
+        return start in _PRODUCTS or file.read(4) in _PRODUCTS
+
+
 def _split(content: bytes) -> tuple[dict[str, Any], bytes]:
     """Ultralytics' prefix is a 4-byte length, then that much JSON."""
     end = 4 + int.from_bytes(content[:4], "little")

@@ -7,8 +7,8 @@ import torch
 
 from parity.core.case import QUANTISED
 from parity.core.results import Finding
-from parity.diagnose.blame.bench import Score
-from parity.diagnose.blame.search import MATERIAL, Culprit, Search
+from parity.diagnose.blame.ablation import Score
+from parity.diagnose.blame.search import MATERIAL, Culprit, CulpritSearch
 from parity.diagnose.blame.sites import Mode, Site, State, origin
 
 _CAUSES = {
@@ -35,8 +35,8 @@ LEADS = 0.3
 """A group is named after a member that does this share of its harm, and more than equal members' errors would."""
 
 
-def explain(search: Search, culprit: Culprit) -> Finding:
-    suspect, graph = culprit.suspect, search.bench.graph
+def explain(search: CulpritSearch, culprit: Culprit) -> Finding:
+    suspect, graph = culprit.suspect, search.ablation.graph
     site = _leader(search, culprit)
     symptom = search.symptoms.get(site) if site else None
     kind = suspect.group or (symptom.kind if symptom else "")
@@ -75,13 +75,13 @@ def explain(search: Search, culprit: Culprit) -> Finding:
     return _finding(layer, cause, message, fix, evidence)
 
 
-def _leader(search: Search, culprit: Culprit) -> Site | None:
+def _leader(search: CulpritSearch, culprit: Culprit) -> Site | None:
     sites = culprit.suspect.sites
     if culprit.suspect.group not in _GROUPS:
         return next((s for s in sites if s in search.symptoms and search.symptoms[s].kind == "input"), sites[0])
     likely = [site for site in search.ranked if site in sites][:2]
     likely += [site for site in sites if site in search.tried and site not in likely]
-    scores = search.bench.alone(likely)
+    scores = search.ablation.alone(likely)
     worst, score = max(zip(likely, scores, strict=True), key=lambda pair: pair[1].distortion)
     stands_out = search.harm(score) >= max(LEADS, 1.3 / math.sqrt(len(sites))) * search.harm(culprit.alone)
     return worst if stands_out else None
@@ -94,8 +94,8 @@ def _plain(site: Site, error: float) -> str:
     return f"{how} makes an error of {error:.2%}, to which the results are sensitive"
 
 
-def _recovery(search: Search, culprit: Culprit) -> str:
-    unit, before, after = search.bench.pipeline.unit, culprit.before.loss, culprit.after.loss
+def _recovery(search: CulpritSearch, culprit: Culprit) -> str:
+    unit, before, after = search.ablation.pipeline.unit, culprit.before.loss, culprit.after.loss
     it = "it" if len(culprit.suspect.sites) == 1 else "them"
     if after > before - MATERIAL / 2:
         return f"alone, that costs {culprit.alone.loss:.0%} of the {unit}, but other losses hide its undoing"
@@ -103,7 +103,7 @@ def _recovery(search: Search, culprit: Culprit) -> str:
     return f"undoing {it}{also} takes the loss in {unit} from {before:.0%} to {after:.0%}"
 
 
-def _details(search: Search, site: Site) -> dict[str, Any]:
+def _details(search: CulpritSearch, site: Site) -> dict[str, Any]:
     reading = search.readings[site]
     details: dict[str, Any] = {"tensor": site.tensor, "readers": list(dict.fromkeys(site.readers))}
     if not site.weights and abs(reading.peak) < float("inf"):
@@ -113,18 +113,18 @@ def _details(search: Search, site: Site) -> dict[str, Any]:
     return details
 
 
-def _split(search: Search, site: Site) -> dict[str, float]:
+def _split(search: CulpritSearch, site: Site) -> dict[str, float]:
     reading, limits = search.readings[site], site.quantiser.range if site.quantiser else None
     inside = not site.weights and limits and limits[0].max() <= reading.low and reading.high <= limits[1].min()
     states: list[State] = [{}, {site: "both"}] if inside else [{site: "clipping"}, {site: "rounding"}]
-    _, clipping, rounding = search.bench.evaluate([{}, *states])
+    _, clipping, rounding = search.ablation.evaluate([{}, *states])
     return {"loss_clipping_only": clipping.loss, "loss_rounding_only": rounding.loss}
 
 
-def spread_thin(search: Search) -> Finding:
+def spread_thin(search: CulpritSearch) -> Finding:
     """What is left once the culprits are undone, split by kind of error."""
-    bench = search.bench
-    live = [site for site in bench.sites if site not in search.undone]
+    ablation = search.ablation
+    live = [site for site in ablation.sites if site not in search.undone]
     weights, activations = [s for s in live if s.weights], [s for s in live if not s.weights]
     kinds: dict[str, tuple[list[Site], Mode]] = {
         "weights": (weights, "both"),
@@ -132,18 +132,18 @@ def spread_thin(search: Search) -> Finding:
         "clipping": (activations, "clipping"),
     }
     scores: dict[str, Score] = {
-        name: bench.evaluate([dict.fromkeys(sites, mode)])[0] for name, (sites, mode) in kinds.items()
+        name: ablation.evaluate([dict.fromkeys(sites, mode)])[0] for name, (sites, mode) in kinds.items()
     }
     layers = {site.layer for site in live}
     message = (
-        f"{'the remaining' if search.undone else 'the'} loss of {search.left.loss:.0%} in {bench.pipeline.unit} is "
+        f"{'the remaining' if search.undone else 'the'} loss of {search.left.loss:.0%} in {ablation.pipeline.unit} is "
         f"spread thin over {len(layers)} layers, with no culprit; "
         f"alone, the weights cost {scores['weights'].loss:.0%}, "
         f"rounding activations {scores['rounding'].loss:.0%} and clipping them {scores['clipping'].loss:.0%}"
     )
     worst = max(scores, key=lambda name: scores[name].distortion)
     fix = "Use a wider precision."
-    if bench.graph.precision in QUANTISED:
+    if ablation.graph.precision in QUANTISED:
         fix = "Run `parity repair` to find the fewest layers to keep in float."
     evidence = {"loss": search.left.loss} | {f"loss_{name}_only": score.loss for name, score in scores.items()}
     return _finding(None, "clipping" if worst == "clipping" else "unknown", message, fix, evidence)

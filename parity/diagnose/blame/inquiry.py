@@ -9,9 +9,9 @@ import torch
 
 from parity.core.results import Finding
 from parity.core.tensors import Sample, Trace
-from parity.diagnose.blame.bench import Bench
+from parity.diagnose.blame.ablation import Ablation
 from parity.diagnose.blame.explain import explain, spread_thin
-from parity.diagnose.blame.search import MATERIAL, Search
+from parity.diagnose.blame.search import MATERIAL, CulpritSearch
 from parity.diagnose.blame.sites import Site
 from parity.diagnose.blame.survey import Reading, survey
 from parity.diagnose.blame.symptoms import symptoms
@@ -36,13 +36,13 @@ def blame(
     reference: Graph, target: Graph, pipeline: Pipeline, cases: Sequence[tuple[Sample, Trace]], device: str = "cpu"
 ) -> Blame:
     """Name the layers whose precision costs `target` its results. Each case holds the reference's trace."""
-    return blame_on(Bench(reference, target, pipeline, cases, device))
+    return blame_on(Ablation(reference, target, pipeline, cases, device))
 
 
-def blame_on(bench: Bench, failed: bool = False) -> Blame:
+def blame_on(ablation: Ablation, failed: bool = False) -> Blame:
     """`failed` says that the loss is known to be too high, so that even a usual one needs an account."""
-    readings = survey(bench)
-    search = Search(bench, readings, symptoms(bench, readings), failed)
+    readings = survey(ablation)
+    search = CulpritSearch(ablation, readings, symptoms(ablation, readings), failed)
     findings = [explain(search, culprit) for culprit in search.run()]
     if (search.left.loss > search.usual or (failed and not findings)) and search.clean.loss < search.left.loss / 2:
         findings.append(spread_thin(search))
@@ -52,18 +52,18 @@ def blame_on(bench: Bench, failed: bool = False) -> Blame:
     return Blame(findings, dict(impact), _notes(search), search.target.loss, search.clean.loss)
 
 
-def _notes(search: Search) -> list[str]:
-    bench, notes = search.bench, []
+def _notes(search: CulpritSearch) -> list[str]:
+    ablation, notes = search.ablation, []
     if search.clean.loss >= MATERIAL:
         notes.append(
-            f"with all its rounding undone the graph still loses {search.clean.loss:.0%} of the {bench.pipeline.unit}"
+            f"with its rounding undone the graph still loses {search.clean.loss:.0%} of the {ablation.pipeline.unit}"
         )
-    if bench.unpaired:
+    if ablation.unpaired:
         notes.append(
-            f"the reference has no float weights for {len(bench.unpaired)} layers (first {bench.unpaired[0]}), "
+            f"the reference has no float weights for {len(ablation.unpaired)} layers (first {ablation.unpaired[0]}), "
             "so those weights were not tested"
         )
-    if fallbacks := bench.replay.fallbacks:
+    if fallbacks := ablation.replay.fallbacks:
         notes.append(f"{len(fallbacks)} nodes (first {fallbacks[0]}) ran through ONNX Runtime, which slows blame")
     return notes + _headroom(search.readings)
 

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
-from parity.diagnose.blame.bench import Bench, Score
+from parity.diagnose.blame.ablation import Ablation, Score
 from parity.diagnose.blame.sites import Site, State
 from parity.diagnose.blame.survey import Reading
 from parity.diagnose.blame.symptoms import Symptom
@@ -62,23 +62,23 @@ def convicts(alone: Score, target: Score, clean: Score, marks: Sequence[Symptom 
     return major and loss >= least
 
 
-class Search:
+class CulpritSearch:
     def __init__(
-        self, bench: Bench, readings: dict[Site, Reading], symptoms: dict[Site, Symptom], failed: bool
+        self, ablation: Ablation, readings: dict[Site, Reading], symptoms: dict[Site, Symptom], failed: bool
     ) -> None:
         self.failed = failed
-        self.bench, self.readings, self.symptoms = bench, readings, symptoms
-        self.ranked = sorted(bench.sites, key=lambda site: -readings[site].impact)
+        self.ablation, self.readings, self.symptoms = ablation, readings, symptoms
+        self.ranked = sorted(ablation.sites, key=lambda site: -readings[site].impact)
         self.undone: list[Site] = []
         self.tried: set[Site] = set()
         """Each site that has been switched on alone."""
-        self.target, self.clean = bench.evaluate([bench.without()])[0], bench.evaluate([{}])[0]
+        self.target, self.clean = ablation.evaluate([ablation.without()])[0], ablation.evaluate([{}])[0]
         self.left = self.target
 
     @property
     def usual(self) -> float:
         """Until the target is known to be at fault, allow for a sound model on unlucky images."""
-        return USUAL.get(self.bench.graph.precision, MATERIAL) * (1 if self.failed or self.undone else 1.5)
+        return USUAL.get(self.ablation.graph.precision, MATERIAL) * (1 if self.failed or self.undone else 1.5)
 
     def run(self) -> list[Culprit]:
         culprits: list[Culprit] = []
@@ -96,7 +96,7 @@ class Search:
     def _next(self) -> Culprit | None:
         singles, groups = self._shortlist(), self._groups()
         suspects = [*singles, *groups]
-        alone = dict(zip(suspects, self.bench.evaluate([{}, *(s.state for s in suspects)])[1:], strict=True))
+        alone = dict(zip(suspects, self.ablation.evaluate([{}, *(s.state for s in suspects)])[1:], strict=True))
         self.tried |= {suspect.sites[0] for suspect in singles}
         left = self.harm(self.left)
         harmful = [s for s in suspects if alone[s].loss - self.clean.loss >= MATERIAL / 2]
@@ -108,28 +108,28 @@ class Search:
         lesser = [s for s in harmful if self.harm(alone[s]) >= NOTABLE * left]
         lesser = [s for s in lesser if self.left.loss > self.usual or s.sites[0] in self.symptoms]
         lesser = sorted(lesser, key=lambda s: -alone[s].distortion)[:2]
-        states = [self.bench.without([*self.undone, *suspect.sites]) for suspect in lesser]
-        scores = self.bench.evaluate([self.bench.without(self.undone), *states])[1:]
+        states = [self.ablation.without([*self.undone, *suspect.sites]) for suspect in lesser]
+        scores = self.ablation.evaluate([self.ablation.without(self.undone), *states])[1:]
         for suspect, after in sorted(zip(lesser, scores, strict=True), key=lambda pair: pair[1].distortion):
             if self.harm(after) <= (1 - RECOVERS) * left and after.loss <= self.left.loss - MATERIAL / 2:
                 return Culprit(suspect, alone[suspect], self.left, after)
         return self._bisect() if self.left.loss > 2 * self.usual else None
 
     def _undo(self, suspect: Suspect, alone: Score) -> Culprit:
-        (after,) = self.bench.evaluate([self.bench.without([*self.undone, *suspect.sites])])
+        (after,) = self.ablation.evaluate([self.ablation.without([*self.undone, *suspect.sites])])
         shared = [site for site, mark in self.symptoms.items() if mark.kind == "shared" and site not in self.undone]
         if not suspect.group and suspect.sites[0] in shared and self.harm(after) > self.harm(self.left) * DOMINANT:
             # Values that are joined once are often joined, and quantised, again.
             suspect = Suspect(tuple(dict.fromkeys([*suspect.sites, *shared])))
-            (after,) = self.bench.evaluate([self.bench.without([*self.undone, *suspect.sites])])
+            (after,) = self.ablation.evaluate([self.ablation.without([*self.undone, *suspect.sites])])
         return Culprit(suspect, alone, self.left, after)
 
     def _bisect(self) -> Culprit | None:
         """Before a large loss is called thin, look for a site that the shortlist missed."""
-        sites, score = [site for site in self.bench.sites if site not in self.undone], self.left
+        sites, score = [site for site in self.ablation.sites if site not in self.undone], self.left
         while len(sites) > 1:
             halves = sites[: len(sites) // 2], sites[len(sites) // 2 :]
-            scores = self.bench.evaluate([Suspect(tuple(half)).state for half in halves])
+            scores = self.ablation.evaluate([Suspect(tuple(half)).state for half in halves])
             sites, score = max(zip(halves, scores, strict=True), key=lambda pair: pair[1].distortion)
             if not convicts(score, self.left, self.clean):
                 return None
@@ -146,7 +146,7 @@ class Search:
         return [Suspect((site,)) for site in dict.fromkeys(chosen)]
 
     def _groups(self) -> list[Suspect]:
-        live = [site for site in self.bench.sites if site not in self.undone]
+        live = [site for site in self.ablation.sites if site not in self.undone]
 
         def having(*kinds: str) -> tuple[Site, ...]:
             return tuple(site for site in live if site in self.symptoms and self.symptoms[site].kind in kinds)
@@ -162,7 +162,7 @@ class Search:
         return groups
 
     def _per_tensor(self, site: Site) -> bool:
-        weighted = site.kind == "weight" and self.bench.graph.by_name[site.layer].op_type in WEIGHTED
+        weighted = site.kind == "weight" and self.ablation.graph.by_name[site.layer].op_type in WEIGHTED
         return weighted and site.quantiser is not None and site.quantiser.axis is None
 
     def _in_tail(self, site: Site) -> bool:
@@ -171,7 +171,7 @@ class Search:
     @cached_property
     def _body(self) -> set[str]:
         """The nodes up to the last learned layers. What follows, such as box decoding, gains nothing from INT8."""
-        replay, body, needed = self.bench.replay, set(), set[str]()
+        replay, body, needed = self.ablation.replay, set(), set[str]()
         for node in reversed(replay.graph.nodes):
             weights = [replay.constants[name] for name in node.input[:2] if name in replay.constants]
             # DFL's convolution holds just the 16 numbers of its bins.
@@ -184,15 +184,15 @@ class Search:
 
     def _other_inputs(self) -> bool:
         """Whether calibration saw other inputs: the input's scale says so or, if it has none, the first several do."""
-        scales = [site for site in self.bench.sites if site.kind == "activation"]
+        scales = [site for site in self.ablation.sites if site.kind == "activation"]
         kinds = [self.symptoms[site].kind if site in self.symptoms else "" for site in scales]
-        inputs = {spec.name for spec in self.bench.graph.inputs}
+        inputs = {spec.name for spec in self.ablation.graph.inputs}
         return "input" in kinds or (kinds[:4] == ["oversize"] * 4 and not any(s.tensor in inputs for s in scales))
 
     def _chains(self, sites: tuple[Site, ...]) -> list[tuple[Site, ...]]:
         """Overflows that hand their large values straight on to one another must be undone together."""
-        graph, chains = self.bench.replay.graph, []
-        rounded = {site.layer for site in self.bench.sites if site.kind == "rounding"}
+        graph, chains = self.ablation.replay.graph, []
+        rounded = {site.layer for site in self.ablation.sites if site.kind == "rounding"}
         layers = {site.layer for site in sites}
         left = list(sites)
         while left:

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from parity.core.progress import track
-from parity.diagnose.blame.bench import Bench, Score, with_arguments
+from parity.diagnose.blame.ablation import Ablation, Score, with_arguments
 from parity.diagnose.blame.sites import Site
 from parity.graph.model import Graph
 from parity.graph.replay import Function, strict_fp32
@@ -54,24 +54,24 @@ class Reading:
         return math.sqrt(self.error / self.signal) if self.signal else 0.0
 
 
-def survey(bench: Bench, gradients: bool = True) -> dict[Site, Reading]:
+def survey(ablation: Ablation, gradients: bool = True) -> dict[Site, Reading]:
     """Read every site. With `gradients`, estimate the impacts too."""
-    readings = {site: Reading() for site in bench.sites}
+    readings = {site: Reading() for site in ablation.sites}
     clean = Score()
-    parts = {site: joined(bench.replay.graph, site.tensor) for site in bench.sites if site.kind == "activation"}
+    parts = {site: joined(ablation.replay.graph, site.tensor) for site in ablation.sites if site.kind == "activation"}
     generator = torch.Generator().manual_seed(0)
-    for index in track("Ranking layers", range(len(bench.cases))):
-        one = _Pass(bench, gradients, parts)
+    for index in track("Ranking layers", range(len(ablation.cases))):
+        one = _Pass(ablation, gradients, parts)
         with torch.inference_mode(False), torch.set_grad_enabled(gradients):
-            outputs = one.forward(bench.feeds[index])
+            outputs = one.forward(ablation.feeds[index])
             if gradients:
                 one.backward(outputs, generator)
         with torch.no_grad():
-            bench.add(clean, index, outputs)
+            ablation.add(clean, index, outputs)
         one.collect(readings)
-    bench.remember({}, clean)
-    if gradients and _has_blind_sites(bench):
-        for reading, impact in zip(readings.values(), sweep(bench), strict=True):
+    ablation.remember({}, clean)
+    if gradients and _has_blind_sites(ablation):
+        for reading, impact in zip(readings.values(), sweep(ablation), strict=True):
             reading.impact = impact * impact
     for reading in readings.values():
         reading.impact = math.sqrt(reading.impact) if math.isfinite(reading.impact + reading.error) else math.inf
@@ -93,26 +93,26 @@ def joined(graph: Graph, tensor: str, inside: bool = False) -> list[str]:
     return [tensor] if inside and tensor in graph.activations else []
 
 
-def sweep(bench: Bench) -> list[float]:
+def sweep(ablation: Ablation) -> list[float]:
     """Each site's distortion when it alone is on: what the gradients estimate, measured one site at a time."""
-    alone, (clean,) = bench.alone(bench.sites), bench.evaluate([{}])
+    alone, (clean,) = ablation.alone(ablation.sites), ablation.evaluate([{}])
     return [max(score.distortion - clean.distortion, 0) for score in alone]
 
 
-def _has_blind_sites(bench: Bench) -> bool:
+def _has_blind_sites(ablation: Ablation) -> bool:
     """Whether a site's error passes through a node that ONNX Runtime ran, and which therefore has no gradient."""
-    if not (fallbacks := set(bench.replay.fallbacks)):
+    if not (fallbacks := set(ablation.replay.fallbacks)):
         return False
-    graph = bench.replay.graph
-    starts = {site.layer if site.weights else graph.producer[next(iter(site.hooks))].name for site in bench.sites}
-    return any(step.name in fallbacks for step, _ in bench.replay.plan(starts).steps)
+    graph = ablation.replay.graph
+    starts = {site.layer if site.weights else graph.producer[next(iter(site.hooks))].name for site in ablation.sites}
+    return any(step.name in fallbacks for step, _ in ablation.replay.plan(starts).steps)
 
 
 @dataclass
 class _Pass:
     """One image. Figures stay on the device until `collect`, which waits for it once."""
 
-    bench: Bench
+    ablation: Ablation
     gradients: bool
     parts: dict[Site, list[str]]
     peaks: dict[str, Tensor] = field(default_factory=dict)
@@ -122,9 +122,9 @@ class _Pass:
     root: Tensor = field(init=False)
 
     def forward(self, feeds: dict[str, Tensor]) -> list[Tensor]:
-        replay = self.bench.replay
+        replay = self.ablation.replay
         self.root = torch.zeros((), device=replay.device, requires_grad=self.gradients)
-        hooks = {name: (site, hook) for site in self.bench.sites for name, hook in site.hooks.items()}
+        hooks = {name: (site, hook) for site in self.ablation.sites for name, hook in site.hooks.items()}
         parts = {name for names in self.parts.values() for name in names}
 
         def visit(name: str, value: Tensor) -> Tensor | None:
@@ -136,12 +136,12 @@ class _Pass:
             plain = value.detach()
             return self._watch(site, value, _error(hook(plain, "both"), plain))
 
-        patches = {site.layer: partial(self._weighted, site) for site in self.bench.sites if site.weights}
-        return list(self.bench.bind_outputs(replay.run(feeds, visit, patches)).values())
+        patches = {site.layer: partial(self._weighted, site) for site in self.ablation.sites if site.weights}
+        return list(self.ablation.bind_outputs(replay.run(feeds, visit, patches)).values())
 
     def _weighted(self, site: Site, *arguments: Tensor) -> Tensor:
         """A weight's error is read at the layer's output, which spares the backward pass the weights' gradients."""
-        function: Function = self.bench.replay.steps[site.layer].function
+        function: Function = self.ablation.replay.steps[site.layer].function
         value = with_arguments(function, {i: weight for i, (weight, _) in site.weights.items()})(*arguments)
         with torch.no_grad():
             held = function(*arguments)
@@ -168,7 +168,7 @@ class _Pass:
             moved = [
                 y * (1 + noise / 100) if y.is_floating_point() else y for y, noise in zip(outputs, noises, strict=True)
             ]
-            distortion = self.bench.pipeline.distortion(expected, moved)
+            distortion = self.ablation.pipeline.distortion(expected, moved)
             if distortion.requires_grad:
                 with strict_fp32():
                     torch.autograd.grad(distortion, self.root, retain_graph=self.probe < PROBES - 1, allow_unused=True)

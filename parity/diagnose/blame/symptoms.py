@@ -7,7 +7,7 @@ from typing import Literal, TypeAlias
 import numpy as np
 import torch
 
-from parity.diagnose.blame.bench import Bench
+from parity.diagnose.blame.ablation import Ablation
 from parity.diagnose.blame.form import wrong_axis
 from parity.diagnose.blame.sites import Site, mismatched, origin
 from parity.diagnose.blame.survey import Reading
@@ -39,9 +39,9 @@ class Symptom:
         return not self.slight and self.kind != "shared"
 
 
-def symptoms(bench: Bench, readings: dict[Site, Reading]) -> dict[Site, Symptom]:
+def symptoms(ablation: Ablation, readings: dict[Site, Reading]) -> dict[Site, Symptom]:
     checks = {"activation": _activation, "weight": _weight, "rounding": _rounding}
-    found = {site: checks[site.kind](bench.graph, site, reading) for site, reading in readings.items()}
+    found = {site: checks[site.kind](ablation.graph, site, reading) for site, reading in readings.items()}
     return {site: symptom for site, symptom in found.items() if symptom is not None}
 
 

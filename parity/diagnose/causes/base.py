@@ -27,7 +27,7 @@ class Cause:
 
 
 @dataclass(frozen=True)
-class Seen:
+class Observation:
     """What a target made of one sample, from the earlier outputs in `given`."""
 
     sample: Sample

@@ -8,7 +8,7 @@ from typing import Any, Generic, TypeAlias, TypeVar
 import numpy as np
 
 from parity.core.tensors import Array
-from parity.diagnose.causes.base import Cause, Seen
+from parity.diagnose.causes.base import Cause, Observation
 from parity.diagnose.causes.pool import Pool, Slack
 from parity.stages.decode import Decode
 from parity.stages.heads import AnchorHead, DistributionHead, Head, ObjectnessHead
@@ -41,7 +41,7 @@ class Outputs:
         self._done: dict[object, Any] = {}
 
     @classmethod
-    def of(cls, seen: Seen) -> "Outputs":
+    def of(cls, seen: Observation) -> "Outputs":
         stage = seen.pipeline.stages["decode"]
         assert isinstance(stage, Decode)
         return cls(stage, stage.head, [np.asarray(a, np.float32) for a in seen.given["engine"].values()])

@@ -11,14 +11,14 @@ import numpy as np
 from parity.compare.detections import SAME_OBJECT_IOU, Matches, iou, match
 from parity.core.tensors import Array, first
 from parity.core.words import some
-from parity.diagnose.causes.base import Seen
+from parity.diagnose.causes.base import Observation
 from parity.diagnose.causes.pool import IDENTICAL, Slack
 from parity.diagnose.causes.restore import right_inverses, sound_inverses
-from parity.diagnose.chance import INDEPENDENT, one_sided
 from parity.stages.decode import Decode
 from parity.stages.detection import DetectionPipeline
 from parity.stages.nms import Nms, by_score, greedy
 from parity.stages.restore import Restore
+from parity.verdict.chance import INDEPENDENT, one_sided
 
 _EDGES = ("left", "top", "right", "bottom")
 _TOGETHER = ([0, 2], [1, 3], [0], [1], [2], [3])
@@ -54,7 +54,7 @@ class Drift:
         self.stage, self.slack = stage, slack
         self._images: list[_Image] = []
 
-    def add(self, seen: Seen) -> None:
+    def add(self, seen: Observation) -> None:
         pipeline, nms = seen.pipeline, seen.pipeline.stages[Nms.name]
         assert isinstance(pipeline, DetectionPipeline) and isinstance(nms, Nms)
         restored = self.stage == Restore.name
@@ -171,7 +171,7 @@ def _in_network(wanted: Array, got: Array) -> tuple[Matches, Array, float]:
     return matches, (own - right)[None, :, :4], 1.0
 
 
-def _in_source(seen: Seen, wanted: Array, got: Array) -> tuple[Matches, Array, float]:
+def _in_source(seen: Observation, wanted: Array, got: Array) -> tuple[Matches, Array, float]:
     """`wanted` is still in network pixels."""
     tried = [(match(np.column_stack([one(wanted), wanted[:, 4:]]), got), one) for one in right_inverses(seen)]
     matches, right = min(tried, key=lambda entry: entry[0].agreement(0).cost)

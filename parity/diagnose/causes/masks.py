@@ -7,7 +7,7 @@ import numpy as np
 
 from parity.core.tensors import Array, first
 from parity.diagnose.causes import resamplers
-from parity.diagnose.causes.base import Cause, Seen
+from parity.diagnose.causes.base import Cause, Observation
 from parity.stages.masks import Masks, binary, mask_iou
 
 _IMAGES, _MASKS = 3, 4
@@ -17,7 +17,7 @@ _GAIN = 5
 """A shift must shrink the wrong pixels this many times."""
 
 
-def explain_masks(seen: Sequence[Seen]) -> list[Cause] | None:
+def explain_masks(seen: Sequence[Observation]) -> list[Cause] | None:
     fits = [fit for one in seen[:_IMAGES] if (fit := _fit_shift(one))]
     before, after = sum(fit[0] for fit in fits), sum(fit[1] for fit in fits)
     if not before or after * _GAIN > before:
@@ -29,7 +29,7 @@ def explain_masks(seen: Sequence[Seen]) -> list[Cause] | None:
     return [Cause(Masks.name, "mask-shift", message, fix, {"image": name, "shift": shift.mean(1).tolist()})]
 
 
-def _fit_shift(seen: Seen) -> tuple[int, int, str, Array] | None:
+def _fit_shift(seen: Observation) -> tuple[int, int, str, Array] | None:
     """The wrong pixels before and after, and for each axis the shift at its two ends: cutting a pad also rescales."""
     stage, got = seen.pipeline.stages[Masks.name], first(seen.actual)
     assert isinstance(stage, Masks)

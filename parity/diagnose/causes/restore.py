@@ -7,7 +7,7 @@ from itertools import product
 import numpy as np
 
 from parity.core.tensors import Array
-from parity.diagnose.causes.base import Cause, Seen
+from parity.diagnose.causes.base import Cause, Observation
 from parity.diagnose.causes.pool import Pool, Slack, leeway
 from parity.stages.geometry import Placement
 from parity.stages.restore import TOLERANCE_NETWORK_PIXELS, Restore, by_corner
@@ -37,19 +37,19 @@ class Inverse:
         return own if self.limit is None else own + (rows[:, :4] == self.limit - 1)
 
 
-def applied(seen: Seen) -> Placement:
+def applied(seen: Observation) -> Placement:
     stage = seen.pipeline.stages[Restore.name]
     assert isinstance(stage, Restore)
     return stage.preprocess.placement(seen.sample.size)
 
 
-def right_inverses(seen: Seen) -> list[Inverse]:
+def right_inverses(seen: Observation) -> list[Inverse]:
     """Of the geometry that the target applied, and of the reference's: mending the first makes the second right."""
     placements = applied(seen), seen.pipeline.before.placement(seen.sample.size)  # type: ignore[attr-defined]
     return [Inverse(*by_corner(placement)) for placement in dict.fromkeys(placements)]
 
 
-def sound_inverses(seen: Seen) -> list[Inverse]:
+def sound_inverses(seen: Observation) -> list[Inverse]:
     """Each convention that correct code follows, the applied one first. Their number and order never vary.
 
     The gain and the pad may be those before rounding, and an affine warp maps pixel centres, not corners.
@@ -68,7 +68,7 @@ def sound_inverses(seen: Seen) -> list[Inverse]:
     return found
 
 
-def inverses(seen: Seen, pool: Pool, rows: Array, slack: Slack) -> Iterator[Inverse]:
+def inverses(seen: Observation, pool: Pool, rows: Array, slack: Slack) -> Iterator[Inverse]:
     """The right ones, then those with a fitted offset, then each without its clipping."""
     found = right_inverses(seen)
     yield from found
@@ -79,7 +79,7 @@ def inverses(seen: Seen, pool: Pool, rows: Array, slack: Slack) -> Iterator[Inve
     yield from (replace(inverse, limit=None, causes=(*inverse.causes, unclipped)) for inverse in found)
 
 
-def _shifted(seen: Seen, right: Inverse, pool: Pool, rows: Array, slack: Slack) -> Iterator[Inverse]:
+def _shifted(seen: Observation, right: Inverse, pool: Pool, rows: Array, slack: Slack) -> Iterator[Inverse]:
     assert right.limit is not None
     canvas = np.tile(applied(seen).canvas[::-1], 2)
     fix = "Subtract the padding that preprocess really added, then divide by its scale."

@@ -14,7 +14,7 @@ import numpy as np
 from parity.core.tensors import Array, first
 from parity.diagnose.causes import decode
 from parity.diagnose.causes.anchors import fitted_boxings
-from parity.diagnose.causes.base import Cause, Seen, distinct, dtype_cause, stale_cause
+from parity.diagnose.causes.base import Cause, Observation, distinct, dtype_cause, stale_cause
 from parity.diagnose.causes.decode import RIGHT_BOXES, RIGHT_SCORES, STRAIGHT, Outputs, Scores, Walk, Way
 from parity.diagnose.causes.formats import MISREADS, Misread
 from parity.diagnose.causes.nms import Choice, Selection
@@ -40,7 +40,7 @@ class _Values:
 
 
 class _Image:
-    def __init__(self, seen: Seen, rows: Array, span: Sequence[str], slack: Slack) -> None:
+    def __init__(self, seen: Observation, rows: Array, span: Sequence[str], slack: Slack) -> None:
         self.seen, self.rows, self.span, self.slack = seen, by_score(rows[:, :6].astype(np.float32)), span, slack
         self.lowest = float(np.nan_to_num(self.rows[:, 4]).min(initial=np.inf))
 
@@ -103,7 +103,7 @@ def _selection(images: Sequence[_Image], values: _Values, twins: Sequence[Twins]
     return Selection(choices, nms.settings if Nms.name in span else None, images[0].slack, stage)
 
 
-def agrees(seen: Seen, span: Sequence[str], slack: Slack) -> bool:
+def agrees(seen: Observation, span: Sequence[str], slack: Slack) -> bool:
     """Whether correct code for the stages of `span` could have made these rows."""
     with np.errstate(all="ignore"):
         image = _Image(seen, first(seen.actual), span, slack)
@@ -111,13 +111,13 @@ def agrees(seen: Seen, span: Sequence[str], slack: Slack) -> bool:
         return found is not None and _selection([image], _Values(), [found[0]]).is_right()
 
 
-def is_traceable(seen: Seen, span: Sequence[str], slack: Slack) -> bool:
+def is_traceable(seen: Observation, span: Sequence[str], slack: Slack) -> bool:
     """Whether each row is a right candidate, whatever rule chose them."""
     with np.errstate(all="ignore"):
         return _Image(seen, first(seen.actual), span, slack).trace(_Values(), strict=True) is not None
 
 
-def is_noiseless(seen: Sequence[Seen], span: Sequence[str], slack: Slack) -> bool:
+def is_noiseless(seen: Sequence[Observation], span: Sequence[str], slack: Slack) -> bool:
     """Whether the best scores of every image are the reference's own, to float32's rounding."""
     found: list[bool] = []
     with np.errstate(all="ignore"):
@@ -127,7 +127,7 @@ def is_noiseless(seen: Sequence[Seen], span: Sequence[str], slack: Slack) -> boo
     return len(found) > 2 and all(found)
 
 
-def explain_rows(seen: Sequence[Seen], span: Sequence[str], slack: Slack) -> list[Cause] | None:
+def explain_rows(seen: Sequence[Observation], span: Sequence[str], slack: Slack) -> list[Cause] | None:
     """The causes that reproduce every image's rows, the wrong ones first in `seen`; `None` if no rows can be traced."""
     with np.errstate(all="ignore"):
         for read, causes in _readings(seen, span[-1]):
@@ -137,14 +137,14 @@ def explain_rows(seen: Sequence[Seen], span: Sequence[str], slack: Slack) -> lis
     return None
 
 
-def _readings(seen: Sequence[Seen], stage: str) -> Iterator[tuple[Callable[[Seen], Array], list[Cause]]]:
+def _readings(seen: Sequence[Observation], stage: str) -> Iterator[tuple[Callable[[Observation], Array], list[Cause]]]:
     """The rows as they are stored, then with each mix-up of the buffer undone."""
 
-    def fresh(one: Seen) -> Array:
+    def fresh(one: Observation) -> Array:
         rows, old = first(one.actual), {row.tobytes() for row in first(one.previous)} if one.previous else set()
         return rows[[row.tobytes() not in old for row in rows]] if len(rows) else rows
 
-    def halves(one: Seen) -> Array:
+    def halves(one: Observation) -> Array:
         rows = np.ascontiguousarray(first(one.actual))
         return rows.reshape(-1).view(np.float16)[: rows.size].reshape(rows.shape)
 
@@ -247,7 +247,7 @@ def _explain_silence(images: Sequence[_Image]) -> list[Cause] | None:
     return None
 
 
-def distance(seen: Seen, span: Sequence[str], slack: Slack) -> float:
+def distance(seen: Observation, span: Sequence[str], slack: Slack) -> float:
     """How far the best rows are from any candidate of the network's outputs, whatever rule chose them."""
     with np.errstate(all="ignore"):
         image = _Image(seen, first(seen.actual), span, slack)

@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 
 from parity.core.tensors import Array, first
-from parity.diagnose.causes.base import Cause, Seen
+from parity.diagnose.causes.base import Cause, Observation
 from parity.diagnose.causes.decode import sigmoid
 from parity.stages.base import Stage
 from parity.stages.classes import TopFive
@@ -17,7 +17,7 @@ _Replay = tuple[Stage, Callable[[Array], Array], Cause]
 """A stage that reproduces the fault when the network's output goes through the function first."""
 
 
-def explain_scores(seen: Sequence[Seen]) -> list[Cause] | None:
+def explain_scores(seen: Sequence[Observation]) -> list[Cause] | None:
     stage = seen[0].pipeline.stages["decode"]
     for other, change, cause in _of_classes(stage) if isinstance(stage, TopFive) else _of_pixels(stage):
         traces = [{"engine": {"": change(first(one.given["engine"]).astype(np.float32))}} for one in seen]

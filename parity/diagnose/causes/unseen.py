@@ -111,7 +111,7 @@ def _moves(stage: Preprocess, slight: bool) -> Iterator[dict[str, Any]]:
         yield from ({"turn": turn} for turn in range(1, 8))
 
 
-class Search:
+class RecipeSearch:
     """`distance(i, recipe, tensor)` is how far the target's dump for sample `i` is from what that input leads to."""
 
     def __init__(

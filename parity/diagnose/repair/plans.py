@@ -9,7 +9,7 @@ from typing import Literal
 
 from parity.core.case import Precision
 from parity.core.tensors import Tensors
-from parity.diagnose.blame.bench import Bench
+from parity.diagnose.blame.ablation import Ablation
 from parity.diagnose.blame.sites import Site
 from parity.diagnose.blame.survey import survey
 from parity.diagnose.judge import Judge
@@ -113,5 +113,5 @@ def _price(nodes: Sequence[str], costs: Mapping[str, int]) -> float:
 
 def _harms(graph: Graph, lowered: Graph, judge: Judge) -> dict[Site, float]:
     """In units that add up, and that compare between variants of one graph."""
-    bench = Bench(graph, lowered, judge.pipeline, judge.examples[:_RANKED_EXAMPLES], judge.device)
-    return {site: reading.harm**2 for site, reading in survey(bench).items()}
+    ablation = Ablation(graph, lowered, judge.pipeline, judge.examples[:_RANKED_EXAMPLES], judge.device)
+    return {site: reading.harm**2 for site, reading in survey(ablation).items()}

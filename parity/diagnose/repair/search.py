@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 
-from parity.core.repair import Trial
+from parity.core.repair import CurvePoint
 from parity.diagnose.judge import Judge
 from parity.diagnose.repair.plans import Plan
 
@@ -11,13 +11,13 @@ LEAST_SHARE = 0.1
 _STEP = 0.03
 
 
-class Search:
+class FloatLayerSearch:
     """A candidate is a count: that many of the plan's first groups are kept in float."""
 
     def __init__(self, plan: Plan, judge: Judge, costs: Mapping[str, int], max_drop: float) -> None:
         self.plan, self.judge, self.costs, self.max_drop = plan, judge, costs, max_drop
         self.most = max((n for n in range(len(plan.order) + 1) if self.share(n) >= LEAST_SHARE), default=0)
-        self._trials: dict[int, Trial] = {}
+        self._trials: dict[int, CurvePoint] = {}
         self._enough: dict[int, bool] = {}
 
     def kept(self, count: int) -> list[str]:
@@ -29,7 +29,7 @@ class Search:
         return sum(cost for name, cost in self.costs.items() if name in low) / total if total else 1.0
 
     @property
-    def curve(self) -> list[Trial]:
+    def curve(self) -> list[CurvePoint]:
         return [self._trials[count] for count in sorted(self._trials)]
 
     def candidates(self) -> Iterator[int]:
@@ -59,7 +59,7 @@ class Search:
             label = f"{len(kept)} in float"
             tally = self.judge(self.plan.build(kept), f"Trying {label}")
             drop = tally.drop
-            self._trials[count] = Trial(label=label, share=self.share(count), loss=tally.agreement.loss, drop=drop)
+            self._trials[count] = CurvePoint(label=label, share=self.share(count), loss=tally.agreement.loss, drop=drop)
             # The model was fitted to these images, so it needs room to hold on others.
             self._enough[count] = (
                 drop <= self.max_drop and drop + min(1.5 * tally.standard_error, drop) <= self.max_drop

@@ -1,1 +1,0 @@
-"""What a run saves for the report to draw."""

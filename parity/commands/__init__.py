@@ -1,0 +1,1 @@
+"""Each command, from a job to its results."""

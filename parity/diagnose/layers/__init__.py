@@ -1,0 +1,1 @@
+"""The layer table, and the findings that its wrong layers give."""

@@ -1,0 +1,1 @@
+"""Figures for each input, stage and layer. Nothing here holds a status."""

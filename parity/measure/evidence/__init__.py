@@ -1,0 +1,1 @@
+"""What a run saves for the report to draw."""

@@ -1,0 +1,1 @@
+"""The reference, the deployed file, and how their inputs and outputs relate."""

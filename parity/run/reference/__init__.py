@@ -1,1 +1,0 @@
-"""The reference model, its weights and its inputs."""

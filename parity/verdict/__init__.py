@@ -1,0 +1,1 @@
+"""Every limit, and the one function that turns measurements into a status."""
