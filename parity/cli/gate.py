@@ -5,7 +5,7 @@ from typing import Annotated, Any
 
 import typer
 
-from parity.cli.shared import TARGET_OPTIONS, conclude, with_case_options, work
+from parity.cli.shared import STAGE_OPTIONS, TARGET_OPTIONS, conclude, with_case_options, work
 from parity.core.errors import InputError
 from parity.core.options import GATE_OPTIONS
 
@@ -14,8 +14,7 @@ _HELP = {option.name: option.help for option in GATE_OPTIONS}
 
 @with_case_options(
     *TARGET_OPTIONS,
-    "dumps",
-    "labels",
+    *STAGE_OPTIONS,
     max_drop="The accuracy that a target may lose. Default: 0.01.",
     out="Gets index.html, results.json, junit.xml and summary.md. Default: reports/<case>.",
 )

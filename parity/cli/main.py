@@ -12,7 +12,7 @@ from parity.cli.gate import gate
 from parity.cli.handouts import inputs, probes
 from parity.cli.init import init
 from parity.cli.repair import repair, study
-from parity.cli.shared import TARGET_OPTIONS, conclude, console, with_case_options, work
+from parity.cli.shared import STAGE_OPTIONS, TARGET_OPTIONS, conclude, console, with_case_options, work
 from parity.core.errors import ParityError, one_line
 
 _PUBLISHING = ("run", "layers", "repair", "study", "gate", "diff")
@@ -29,7 +29,7 @@ app = typer.Typer(
 
 
 @app.command()
-@with_case_options(*TARGET_OPTIONS, "dumps", "labels", "max_drop")
+@with_case_options(*TARGET_OPTIONS, *STAGE_OPTIONS, "max_drop")
 def run(**options: Any) -> None:
     """Check every stage of every target against the reference."""
     from parity import api

@@ -19,9 +19,11 @@ if TYPE_CHECKING:
 
 Command: TypeAlias = Callable[..., None]
 
+STAGE_OPTIONS = ("dumps", "labels", "no_layers", "dump_all")
 TARGET_OPTIONS = ("calibration", "backend", "precision", "calibrator", "deployed", "onnx", "engine", "dump_layers")
 _ARGUMENTS = {"weights": "REFERENCE", "deployed": "DEPLOYED"}
-_OF_THE_REFERENCE = ("model", "weights", "images", "inputs", "limit", "imgsz", "out", "trust")
+_OF_THE_REFERENCE: tuple[str, ...] = ("model", "weights", "images", "inputs", "limit", "imgsz", "out", "trust")
+_OF_THE_REFERENCE += ("input_shapes", "input_ranges", "tokenizer", "metric")
 
 
 def with_case_options(*names: str, **helps: str) -> Callable[[Command], Command]:

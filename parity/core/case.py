@@ -13,6 +13,9 @@ Side: TypeAlias = Annotated[int, Meta(ge=1, le=16384)]
 MAX_INPUT_PIXELS = 36_000_000
 """Holds an 8K frame. Past it, a size is a slip of the keyboard that would fill the memory."""
 
+MAX_DROP = 0.5
+"""A larger limit can only be meant in points, as 1 for 0.01."""
+
 PRECISIONS: tuple[Precision, ...] = get_args(Precision)
 QUANTISED: tuple[Precision, ...] = ("int8", "fp8")
 """Precisions that need calibrated scales."""
@@ -124,7 +127,13 @@ class Case(Table, frozen=True):
     out: str | None = None
     trust: bool = False
     dump_layers: bool = False
-    max_drop: Fraction = 0.01
+    dump_all: bool = False
+    no_layers: bool = False
+    input_shapes: str | None = None
+    input_ranges: str | None = None
+    tokenizer: str | None = None
+    metric: str | None = None
+    max_drop: Annotated[float, Meta(ge=0)] = 0.01
     baseline: str | None = None
     cluster: str | None = None
     candidates: dict[str, str] = field(default_factory=dict)
@@ -140,3 +149,8 @@ class Case(Table, frozen=True):
     def __post_init__(self) -> None:
         if self.imgsz and self.imgsz[0] * self.imgsz[1] > MAX_INPUT_PIXELS:
             raise ValueError("imgsz {}x{} is past the limit of {:,} pixels".format(*self.imgsz, MAX_INPUT_PIXELS))
+        if self.max_drop > MAX_DROP:
+            raise ValueError(
+                f"max_drop {self.max_drop:g} would pass a model that has lost most of its accuracy. The metric runs "
+                "from 0 to 1, so one point is 0.01"
+            )

@@ -146,6 +146,8 @@ class Target(Struct, kw_only=True):
     name: str
     status: Status
     reason: str = ""
+    undecided: bool = False
+    """Its status is `error` only because its inputs cannot show on which side of the limit its drop lies."""
     backend: str = ""
     precision: str = ""
     device: str = ""

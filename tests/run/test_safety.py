@@ -113,8 +113,10 @@ def test_the_cache_builds_once_and_keeps_no_failed_build(tmp_path, monkeypatch):
 def test_the_cache_drops_its_oldest_entries_past_the_limit(tmp_path, monkeypatch):
     monkeypatch.setenv("PARITY_CACHE", str(tmp_path))
     monkeypatch.setenv("PARITY_CACHE_GB", str(2500 / 1e9))
+    entries = []
     for age in range(4):
         cache.blob("test", str(age), lambda: bytes(1000))
-        os.utime(cache.root() / f"test-{age}", (100 - age, 100 - age))
+        entries.append(cache.folder("test", str(age), None))
+        os.utime(entries[-1], (100 - age, 100 - age))
     cache.prune(keep_since=200)
-    assert sorted(entry.name for entry in cache.root().iterdir() if entry.is_dir()) == ["test-0", "test-1"]
+    assert {entry for entry in cache.root().iterdir() if entry.is_dir()} == set(entries[:2])
