@@ -7,7 +7,6 @@ import shutil
 import struct
 import subprocess
 import sys
-import tomllib
 from pathlib import Path
 
 import numpy as np
@@ -15,6 +14,7 @@ import onnx
 import pytest
 import torch
 import typer
+from msgspec import toml
 from polygraphy.comparator import RunResults
 
 from parity import api
@@ -175,7 +175,7 @@ def test_a_wrong_command_is_noticed(line, tmp_path, monkeypatch, request):
 
 def test_the_case_files_are_valid(tmp_path):
     for text in (text for page in PAGES for language, text in blocks(page) if language == "toml"):
-        if "project" not in (content := tomllib.loads(text)):
+        if "project" not in (content := toml.decode(text)):
             (tmp_path / "case.toml").write_text(text if "family" in content else f'family = "yolov8"\n{text}')
             assert Job.of(tmp_path / "case.toml").case.family
 

@@ -5,7 +5,6 @@ import inspect
 import io
 import logging
 import tempfile
-import warnings
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -21,6 +20,7 @@ from parity.graph.modules import is_program
 from parity.graph.nodes import drop_unused, reads
 from parity.graph.session import Session
 from parity.graph.weights import stored_as
+from parity.io.quiet import no_warnings
 
 _SHAPED_BY_DATA = frozenset({"NonZero", "NonMaxSuppression", "Unique", "Compress", "If", "Loop"})
 
@@ -45,7 +45,7 @@ def export(
     logging.getLogger("torch.onnx").setLevel(logging.ERROR)
     try:
         with (
-            warnings.catch_warnings(action="ignore"),
+            no_warnings(),
             contextlib.redirect_stdout(io.StringIO()),
             torch.no_grad(),
             tempfile.TemporaryDirectory() as folder,

@@ -36,7 +36,7 @@ class _Starter:
 
     def withdraw_if_refused(self) -> None:
         """pytest has no hook for a command line or a conftest that it refuses, but cleans up while it raises."""
-        if not self._reached and sys.exception():
+        if not self._reached and sys.exc_info()[1]:
             from parity.report.withdraw import withdraw
 
             withdraw("run", self._words)

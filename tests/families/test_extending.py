@@ -1,11 +1,11 @@
 """Another package adds a family and a backend through entry points."""
 
 import re
-import tomllib
 from pathlib import Path
 
 import pytest
 import torch
+from msgspec import toml
 from torch import nn
 
 from parity import api
@@ -19,7 +19,7 @@ PLUGIN = DOCS / "examples" / "plugin"
 @pytest.fixture
 def installed(tmp_path, monkeypatch):
     """The example's entry points, recorded as an installer records them."""
-    groups = tomllib.loads((PLUGIN / "pyproject.toml").read_text())["project"]["entry-points"]
+    groups = toml.decode((PLUGIN / "pyproject.toml").read_text())["project"]["entry-points"]
     record = tmp_path / "site" / "parity_extras-1.0.dist-info"
     record.mkdir(parents=True)
     (record / "METADATA").write_text("Metadata-Version: 2.1\nName: parity-extras\nVersion: 1.0\n")

@@ -2,7 +2,6 @@
 
 import importlib
 import pkgutil
-import warnings
 
 import numpy as np
 import onnx
@@ -13,13 +12,14 @@ from parity.core.errors import ParityError
 from parity.graph.model import Graph
 from parity.graph.replay import Replay
 from parity.graph.replay.operators import BUILDERS
+from parity.io.quiet import no_warnings
 
 
 @pytest.fixture(scope="module")
 def cases():
     """By operator. Importing a module of ONNX's computes its cases, so only the wanted ones are imported."""
     wanted = {op.lower() for op in BUILDERS} | {"rangeop"}
-    with warnings.catch_warnings(action="ignore"):
+    with no_warnings():
         for module in pkgutil.iter_modules(node_cases.__path__):
             if module.name.replace("_", "") in wanted:
                 importlib.import_module(f"{node_cases.__name__}.{module.name}")

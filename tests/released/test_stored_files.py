@@ -7,11 +7,11 @@
 import json
 import lzma
 import shutil
-import tomllib
 from pathlib import Path
 
 import msgspec
 import pytest
+from msgspec import toml
 
 from parity import api
 from parity.models.job import Job
@@ -63,9 +63,7 @@ def test_results_open_whole_and_draw_their_page(stored, command, shown):
 def test_the_case_file_keeps_its_meaning(stored):
     (stored / "model.onnx").touch()
     paths = {"weights": "model.onnx", "images": "images", "labels": "labels"}
-    written = tomllib.loads((stored / "case.toml").read_text()) | {
-        key: str(stored / name) for key, name in paths.items()
-    }
+    written = toml.decode((stored / "case.toml").read_text()) | {key: str(stored / name) for key, name in paths.items()}
     assert lost(written, as_json(Job.of(stored / "case.toml").case)) == []
 
 

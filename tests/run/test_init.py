@@ -1,10 +1,10 @@
 """`parity init`."""
 
 import shutil
-import tomllib
 
 import pytest
 import torch
+from msgspec import toml
 from torch import nn
 from typer.testing import CliRunner
 
@@ -47,7 +47,7 @@ def test_the_file_runs_from_another_folder_and_is_never_replaced(tmp_path, monke
     assert done.exit_code == 0, done.exception
     file = tmp_path / "cases" / "mine.toml"
     written = file.read_text(encoding="utf-8")
-    settings = tomllib.loads(written)
+    settings = toml.decode(written)
     assert (settings["names"], settings["imgsz"], settings["decode"]) == (
         model.names,
         [32, 48],

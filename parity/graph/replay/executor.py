@@ -25,22 +25,32 @@ Patches: TypeAlias = Mapping[str, Function]
 """Functions that stand in for nodes, by node name, for one run."""
 
 _switching = threading.Lock()
-_replaced: list[tuple[str, str]] = []
+_replaced: list[list[object]] = []
 """PyTorch's settings are the whole process's, so the last thread to leave puts back what the first one found."""
+
+# PyTorch 2.9 replaced `allow_tf32`, and refuses to read it once the new setting has been used.
+_LIBRARIES = getattr(torch.backends.cudnn, "conv", torch.backends.cudnn), torch.backends.cuda.matmul
+_SETTING = "fp32_precision" if hasattr(torch.backends.cudnn, "conv") else "allow_tf32"
+
+
+def use_tf32(on: bool) -> None:
+    """Call it inside `strict_fp32`, which puts the setting back."""
+    for library in _LIBRARIES:
+        setattr(library, _SETTING, on if _SETTING == "allow_tf32" else "tf32" if on else "ieee")
 
 
 @contextmanager
 def strict_fp32() -> Iterator[None]:
     """Keep cuDNN and cuBLAS from using TF32."""
-    conv, matmul = torch.backends.cudnn.conv, torch.backends.cuda.matmul  # type: ignore[attr-defined]
     with _switching:
-        _replaced.append((conv.fp32_precision, matmul.fp32_precision))
-        conv.fp32_precision = matmul.fp32_precision = "ieee"
+        _replaced.append([getattr(library, _SETTING) for library in _LIBRARIES])
+        use_tf32(False)
     try:
         yield
     finally:
         with _switching:
-            conv.fp32_precision, matmul.fp32_precision = _replaced.pop()
+            for library, value in zip(_LIBRARIES, _replaced.pop(), strict=True):
+                setattr(library, _SETTING, value)
 
 
 @dataclass(frozen=True)
