@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, ClassVar, Protocol, TypeAlias
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Protocol, TypeAlias
 
 from parity.core.case import Case, Precision
 from parity.core.tensors import DeviceArray, ShapeRange, StageFunction, Tensors, TensorSpec
@@ -58,6 +58,14 @@ class LayerInfo:
     fused: str | None = None
 
 
+class RuntimeFault(NamedTuple):
+    """A fault of the runtime's own, and not of the graph that it was given."""
+
+    message: str
+    fix: str
+    cause: str = "unknown"
+
+
 class Engine(ABC):
     """A network, ready to run."""
 
@@ -65,11 +73,15 @@ class Engine(ABC):
     """What it was built from; `None` for a file that cannot be looked into."""
     inputs: tuple[TensorSpec, ...]
     precision: Precision
+    precision_stated: bool = True
+    """False where nothing says what it runs at. Its precision is then inferred from its error."""
     device: str = "cpu"
     """`cpu` or `cuda`."""
     emulated: bool = False
     concurrent: bool = False
     """Several threads may use one of its probes at once, and what a call returns stays valid."""
+    on_device: ClassVar[bool] = False
+    """It has `run_on_device`."""
     notes: tuple[str, ...] = ()
 
     @property
@@ -90,16 +102,24 @@ class Engine(ABC):
         probe = self.probe(tensors)
         return lambda feeds: iter([probe(feeds)])
 
+    def run_on_device(self, feeds: Mapping[str, DeviceArray]) -> Mapping[str, DeviceArray]:
+        """`run`, with torch tensors on `device` in and out. The outputs are valid until the next run."""
+        raise NotImplementedError
+
+    def layer_names(self) -> Sequence[str]:
+        """For an engine with no `graph`: what `probe` can show, in running order. These are paired by value."""
+        return ()
+
     def batch_for(self, images: int) -> int:
         """How many of this many images one run takes, where the batch is dynamic."""
-        return 1
+        return images
 
     def layer_info(self) -> dict[str, LayerInfo]:
         """By node of `graph`, where the runtime tells."""
         return {}
 
-    def explain(self, feeds: Sequence[Tensors]) -> tuple[str, str] | None:
-        """A fault of this runtime's own that the feeds bring out and that probing would hide: what, and the fix."""
+    def explain(self, feeds: Sequence[Tensors]) -> RuntimeFault | None:
+        """A fault of this runtime's own that the feeds bring out and that probing would hide."""
         return None
 
 
@@ -110,6 +130,8 @@ class Backend(ABC):
     precisions: ClassVar[tuple[Precision, ...]]
     runs_onnx: ClassVar[bool] = True
     """It builds from an ONNX graph, so it can run the user's, and a faulty export is its concern."""
+    by_default: ClassVar[bool] = True
+    """It joins a run that names no backend."""
 
     def __init__(self, case: Case) -> None:
         self.case = case

@@ -2,7 +2,7 @@
 
 import copy
 import threading
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import TYPE_CHECKING, Any
 
@@ -88,8 +88,8 @@ class _TorchEngine(Engine):
     def run(self, feeds: Tensors) -> Tensors:
         return {name: to_numpy(tensor) for name, tensor in self._outputs_of(feeds, nullcontext()).items()}
 
-    def run_on_device(self, feeds: dict[str, DeviceArray]) -> dict[str, DeviceArray]:
-        return self._outputs_of(feeds, nullcontext())
+    def run_on_device(self, feeds: Mapping[str, DeviceArray]) -> dict[str, DeviceArray]:
+        return self._outputs_of(dict(feeds), nullcontext())
 
     def probe(self, tensors: Sequence[str]) -> Probe:
         wanted, turn = set(tensors), threading.Lock()  # Hooks belong to the module, not to a thread.

@@ -1,6 +1,6 @@
 """A case: a model family, its weights, images and conventions, and what to check."""
 
-from typing import Annotated, Literal, TypeAlias, get_args
+from typing import Annotated, Any, Literal, TypeAlias, get_args
 
 from msgspec import Meta, Struct, field
 
@@ -87,6 +87,30 @@ class TensorRTSettings(Table, frozen=True):
     """Read every tensor, which undoes fusion, or those between fused layers. `auto`: all, if the outputs stay."""
 
 
+class OnnxRuntimeSettings(Table, frozen=True):
+    providers: tuple[str, ...] = ()
+    """In order of preference. Left out: CUDA where it is installed and there is a GPU, else the CPU."""
+    provider_options: dict[str, dict[str, Any]] = field(default_factory=dict)
+    optimization: Literal["disable", "basic", "extended", "all"] = "all"
+    config: dict[str, Any] = field(default_factory=dict)
+    """Session configuration entries, such as `session.x64quantprecision`."""
+
+
+class OpenVinoSettings(Table, frozen=True):
+    device: str = "CPU"
+    config: dict[str, Any] = field(default_factory=dict)
+    """Properties for `compile_model`, such as `INFERENCE_PRECISION_HINT`."""
+
+
+class LiteRtSettings(Table, frozen=True):
+    xnnpack: bool = True
+
+
+class NcnnSettings(Table, frozen=True):
+    options: dict[str, bool | int] = field(default_factory=dict)
+    """Fields of `ncnn.Option`, such as `use_fp16_storage`."""
+
+
 class GateSettings(Table, frozen=True):
     max_class_drop: Fraction | None = None
     """Default: 0.1, or `max_drop` if that is more."""
@@ -144,6 +168,10 @@ class Case(Table, frozen=True):
     export: ExportSettings = ExportSettings()
     shapes: ShapeSettings | None = None
     tensorrt: TensorRTSettings = TensorRTSettings()
+    onnxruntime: OnnxRuntimeSettings = field(default_factory=OnnxRuntimeSettings)
+    openvino: OpenVinoSettings = field(default_factory=OpenVinoSettings)
+    litert: LiteRtSettings = LiteRtSettings()
+    ncnn: NcnnSettings = field(default_factory=NcnnSettings)
     gate: GateSettings = field(default_factory=GateSettings)
 
     def __post_init__(self) -> None:

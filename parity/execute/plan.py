@@ -30,7 +30,8 @@ def plan_targets(job: Job) -> list[TargetPlan]:
     if job.artifact or is_cache(case.calibration):
         return _own_file(case, job.artifact)
     asked = [name.lower() for name in case.backend]
-    backends = [BACKENDS.load(name)(case) for name in dict.fromkeys(asked or BACKENDS.names())]
+    usual = (name for name in BACKENDS.names() if BACKENDS.load(name).by_default)
+    backends = [BACKENDS.load(name)(case) for name in dict.fromkeys(asked or usual)]
     plans = [plan for backend in backends for plan in _built(backend, job, bool(asked))]
     for precision in case.precision:
         if not any(plan.precision == precision and not plan.unavailable for plan in plans):
