@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from parity.core.detections import BASIC, BOX, CLASS, SCORE, X1, X2, Y1, Y2
 from parity.core.errors import InputError
 from parity.core.evidence import Change
 from parity.core.results import Agreement
@@ -24,10 +25,12 @@ _FADE = 3.0
 
 def iou(a: Array, b: Array) -> Array:
     """Intersection over union of rows that broadcast against each other; 0 where both boxes are empty."""
-    width = np.minimum(a[..., 2], b[..., 2]) - np.maximum(a[..., 0], b[..., 0])
-    height = np.minimum(a[..., 3], b[..., 3]) - np.maximum(a[..., 1], b[..., 1])
+    width = np.minimum(a[..., X2], b[..., X2]) - np.maximum(a[..., X1], b[..., X1])
+    height = np.minimum(a[..., Y2], b[..., Y2]) - np.maximum(a[..., Y1], b[..., Y1])
     overlap = np.maximum(width, 0) * np.maximum(height, 0)
-    union = (a[..., 2] - a[..., 0]) * (a[..., 3] - a[..., 1]) + (b[..., 2] - b[..., 0]) * (b[..., 3] - b[..., 1])
+    union = (a[..., X2] - a[..., X1]) * (a[..., Y2] - a[..., Y1]) + (b[..., X2] - b[..., X1]) * (
+        b[..., Y2] - b[..., Y1]
+    )
     return overlap / np.maximum(union - overlap, 1e-30)
 
 
@@ -55,19 +58,19 @@ class Matches:
     def changes(self, pixels: Array | float | None = None, score: float = RESCORED_BY) -> list[Change]:
         """What became of each pair. A box has moved if a corner is off by `pixels`, or else by `MOVED_IOU`."""
         wanted, got = self.pairs
-        shift = np.abs(wanted[:, :4] - got[:, :4]).max(1, initial=0)
+        shift = np.abs(wanted[:, BOX] - got[:, BOX]).max(1, initial=0)
         moved = (iou(wanted, got) < MOVED_IOU) & (shift > 1) if pixels is None else shift > pixels
-        tests = [wanted[:, 5] != got[:, 5], moved, np.abs(wanted[:, 4] - got[:, 4]) > score]
+        tests = [wanted[:, CLASS] != got[:, CLASS], moved, np.abs(wanted[:, SCORE] - got[:, SCORE]) > score]
         return np.select(tests, ["reclassified", "moved", "rescored"], "kept").tolist()
 
     def agreement(self, threshold: float) -> Agreement:
         """Each box weighs its score. A pair costs its change of score and the share of the box that no longer fits."""
         wanted, got = self.pairs
-        high, low = np.maximum(wanted[:, 4], got[:, 4]), np.minimum(wanted[:, 4], got[:, 4])
-        fit = np.where((wanted[:, :4] == got[:, :4]).all(1), 1, iou(wanted, got))
-        alone = np.concatenate([self.lost[:, 4], self.new[:, 4]]).astype(np.float64)
+        high, low = np.maximum(wanted[:, SCORE], got[:, SCORE]), np.minimum(wanted[:, SCORE], got[:, SCORE])
+        fit = np.where((wanted[:, BOX] == got[:, BOX]).all(1), 1, iou(wanted, got))
+        alone = np.concatenate([self.lost[:, SCORE], self.new[:, SCORE]]).astype(np.float64)
         alone = np.clip(np.nan_to_num(alone, nan=1.0, neginf=1.0), 0, 1)
-        paired = np.where(wanted[:, 5] == got[:, 5], high - low * fit, _faded(high, threshold))
+        paired = np.where(wanted[:, CLASS] == got[:, CLASS], high - low * fit, _faded(high, threshold))
         counts = Counter[str](self.changes()) + Counter(lost=len(self.lost), new=len(self.new))
         cost = paired.sum(dtype=np.float64) + _faded(alone, threshold).sum()
         return Agreement(cost=float(cost), weight=float(high.sum(dtype=np.float64) + alone.sum()), counts=dict(counts))
@@ -102,19 +105,19 @@ def _twins(reference: Array, actual: Array) -> dict[int, int]:
     """Equal rows, in order. The search would find them too, but to it each row of padding overlaps every other."""
     waiting: dict[tuple[float, ...], deque[int]] = defaultdict(deque)
     for j in np.flatnonzero(np.isfinite(actual).all(1)).tolist():
-        waiting[tuple(actual[j, :6].tolist())].append(j)
+        waiting[tuple(actual[j, BASIC].tolist())].append(j)
     usable = np.flatnonzero(np.isfinite(reference).all(1)).tolist()
-    return {i: equal.popleft() for i in usable if (equal := waiting.get(tuple(reference[i, :6].tolist())))}
+    return {i: equal.popleft() for i in usable if (equal := waiting.get(tuple(reference[i, BASIC].tolist())))}
 
 
 def _candidates(reference: Array, actual: Array, usable_left: Array, usable_right: Array) -> tuple[Array, Array, Array]:
     """Every pair that could be one object, found in blocks so that memory does not grow with the square."""
     found, count = [(np.empty(0, np.intp), np.empty(0, np.intp), np.empty(0))], 0
-    others = actual[usable_right, :6]
+    others = actual[usable_right, BASIC]
     step = max(1, _BLOCK // max(len(others), 1))
     for start in range(0, len(usable_left), step):
         block = usable_left[start : start + step]
-        rows = reference[block, None, :6]
+        rows = reference[block, None, BASIC]
         with np.errstate(over="ignore", invalid="ignore"):
             overlap = iou(rows, others)
         near = np.ones(overlap.shape, bool)  # Tiny and empty boxes have no useful IoU.
@@ -124,8 +127,8 @@ def _candidates(reference: Array, actual: Array, usable_left: Array, usable_righ
         if (count := count + len(i)) > MAX_OVERLAPS:
             raise InputError(f"more than {MAX_OVERLAPS:,} pairs of detections overlap; raise the score threshold")
         a, b = rows[i, 0].astype(np.float64), others[j].astype(np.float64)
-        shift = np.abs(a[:, :4] - b[:, :4]).max(1, initial=0)
-        affinity = 2.0 * (a[:, 5] == b[:, 5]) + iou(a, b) - np.abs(a[:, 4] - b[:, 4]) / 2 - 1e-6 * shift
+        shift = np.abs(a[:, BOX] - b[:, BOX]).max(1, initial=0)
+        affinity = 2.0 * (a[:, CLASS] == b[:, CLASS]) + iou(a, b) - np.abs(a[:, SCORE] - b[:, SCORE]) / 2 - 1e-6 * shift
         found.append((block[i], usable_right[j], affinity))
     left, right, affinity = (np.concatenate(column) for column in zip(*found, strict=True))
     return left, right, affinity

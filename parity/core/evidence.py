@@ -14,16 +14,22 @@ class Box(Struct, kw_only=True, omit_defaults=True):
     label: int
     outline: list[list[int]] = []
     """Its mask: closed paths as x, y, x, y... in the source image's pixels."""
+    angle: float | None = None
+    """In radians. The box is turned by this about its centre, clockwise in the image, as SVG's rotate does."""
+    keypoints: list[tuple[float, float, float]] = []
+    """x and y in the source image's pixels, and the visibility from 0 to 1."""
 
 
 class Detection(Struct, kw_only=True, omit_defaults=True):
     """One object, as each side found it."""
 
     change: Change | Literal["reshaped"]
-    """`reshaped`: its box was kept, but not its mask."""
+    """`reshaped`: its box was kept, but not its mask or its key points."""
     reference: Box | None = None
     actual: Box | None = None
     mask_iou: float | None = None
+    oks: float | None = None
+    """The similarity of the two sides' key points, from 0 to 1."""
 
 
 class ClassShare(Struct, kw_only=True):
@@ -57,6 +63,8 @@ class Photo(Struct, kw_only=True, omit_defaults=True):
     """Detections past the limit, or with no finite place."""
     classes: list[ClassShare] = []
     maps: ClassMaps | None = None
+    skeleton: list[tuple[int, int]] = []
+    """The pairs of key points to join with a line, counted from 0."""
 
 
 class HeatMap(Struct, kw_only=True):

@@ -3,7 +3,6 @@
 import importlib
 import pkgutil
 import re
-import warnings
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -12,6 +11,7 @@ import torch
 from torch import nn
 
 from parity.core.errors import InputError, one_line
+from parity.io.quiet import no_warnings
 
 Resolver = Callable[[str], Any]
 """From a pickled global's dotted name to the harmless object to use for it, or `None`."""
@@ -58,7 +58,7 @@ def layer_class(name: str, packages: tuple[str, ...] = _LAYER_PACKAGES) -> Any:
 def load_module(path: Path, trust: bool, resolve: Resolver = layer_class) -> nn.Module:
     """The model in a checkpoint. Unless `trust` is set, it may name only PyTorch's layers and what `resolve` knows."""
     try:
-        with warnings.catch_warnings(action="ignore"):
+        with no_warnings():
             content = _unpickle(path, trust, resolve)
     except InputError:
         raise

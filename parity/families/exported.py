@@ -9,16 +9,16 @@ import inspect
 import io
 import json
 import re
-import warnings
 import zipfile
 from pathlib import Path
-from typing import Any, Self
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.utils import _pytree as pytree
 
 from parity.core.errors import InputError, one_line
+from parity.io.quiet import no_warnings
 
 _GRAPH, _SAMPLES = "models/model.json", "data/sample_inputs/model.pt"
 _INERT = re.compile(r"archive_(format|version)|byteorder|\.data/\w+|data/(weights/weight|constants/tensor)_\d+")
@@ -61,14 +61,14 @@ class ExportedModule(nn.Module):
     def forward(self, *tensors: Tensor, **named: Tensor) -> Any:
         return self.program(*(self.arguments | self.signature().bind(*tensors, **named).arguments).values())
 
-    def train(self, mode: bool = True) -> Self:
+    def train(self, mode: bool = True) -> "ExportedModule":
         self.training = False
         return self
 
 
 def load_program(path: Path, trust: bool) -> ExportedModule:
     try:
-        with warnings.catch_warnings(action="ignore"):
+        with no_warnings():
             return ExportedModule(torch.export.load(_repacked(path, trust)))
     except _ForeignCodeError as error:
         raise InputError(f"{path} could run code ({str(error)[:100]}); if you trust the file, add --trust") from None

@@ -1,6 +1,5 @@
 """Reading images."""
 
-import warnings
 from pathlib import Path
 
 import cv2
@@ -9,6 +8,7 @@ from PIL import Image
 
 from parity.core.errors import InputError
 from parity.core.tensors import Array
+from parity.io.quiet import no_warnings
 
 SUFFIXES = frozenset({".jpg", ".jpeg", ".jfif", ".png", ".bmp", ".tif", ".tiff", ".webp", ".ppm", ".pgm"})
 MAX_PIXELS = 120_000_000
@@ -18,7 +18,7 @@ def read_image(path: Path) -> Array:
     """`[H,W,3]` BGR bytes, as OpenCV's `imread` gives them: upright, with no alpha."""
     too_large = InputError(f"{path}: more than the limit of {MAX_PIXELS:,} pixels")
     try:
-        with warnings.catch_warnings(action="ignore"), Image.open(path) as header:
+        with no_warnings(), Image.open(path) as header:
             if header.width * header.height > MAX_PIXELS:
                 raise too_large
         image = cv2.imdecode(np.fromfile(path, np.uint8), cv2.IMREAD_COLOR)

@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, ClassVar, TypeAlias
+from typing import TYPE_CHECKING, Any, ClassVar, Literal, TypeAlias
 
 import numpy as np
 
@@ -17,6 +17,9 @@ if TYPE_CHECKING:
 
 Execute: TypeAlias = Callable[..., Sequence[Array]]
 """Runs a stage's `Program` on some backend: arrays in, arrays out, both in order."""
+
+Output: TypeAlias = Literal["image", "detections", "masks", "top classes", "pixel classes", "tensors"]
+"""What a stage gives. `image` is the network's input, and `tensors` anything that only its shape describes."""
 
 
 @dataclass(frozen=True)
@@ -65,6 +68,13 @@ class Stage(ABC):
     """A step before or after the network. Subclasses are frozen dataclasses, so `repr` keys their caches."""
 
     name: ClassVar[str]
+    reads: ClassVar[tuple[str, ...] | None] = None
+    """The earlier stages whose outputs it reads. `None` stands for all of them."""
+    output: ClassVar[Output] = "tensors"
+
+    def arguments(self, sample: Sample, trace: Trace) -> Sequence[Any] | None:
+        """What a user's function for this stage is called with, if that is not the output of the stage before."""
+        return None
 
     @abstractmethod
     def reference(self, sample: Sample, trace: Trace) -> Tensors:
@@ -115,6 +125,22 @@ class Pipeline(ABC):
 
     def earlier(self, stage: str) -> list[str]:
         return self.order[: self.order.index(stage)]
+
+    def reads(self, stage: str) -> list[str]:
+        """The earlier stages whose outputs this one reads."""
+        declared = self.stages[stage].reads if stage in self.stages else None
+        return self.earlier(stage) if declared is None else list(declared)
+
+    def output(self, stage: str) -> Output:
+        return self.stages[stage].output if stage in self.stages else "tensors"
+
+    def arguments(self, stage: str, sample: Sample, trace: Trace) -> list[Any]:
+        """What a user's function for this stage is called with. Arrays are copies, which it may change."""
+        given = self.stages[stage].arguments(sample, trace) if stage in self.stages else None
+        if given is None:
+            earlier = self.earlier(stage)
+            given = list(trace[earlier[-1]].values()) if earlier else [sample.image]
+        return [value.copy() if isinstance(value, np.ndarray) else value for value in given]
 
     def finish(self, sample: Sample, trace: Trace) -> Trace:
         """`trace`, completed by the reference's stages from its last one on. It must reach the engine or later."""

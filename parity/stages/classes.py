@@ -29,6 +29,8 @@ class TopFive(Stage):
     """`[5,2]`: class and probability, best first. Fewer rows if there are fewer classes; a lone score is class 1's."""
 
     name = "decode"
+    reads = ("engine",)
+    output = "top classes"
     shape: tuple[int, ...]
     """Of the network's output."""
     probabilities: bool = False

@@ -7,6 +7,7 @@ import numpy as np
 
 from parity.compare.detections import match
 from parity.core.case import DecodeSettings
+from parity.core.detections import AFTER_BOX, BOX, CLASS, SCORE, Columns, Detections
 from parity.core.tensors import Array, Sample, Tensors, Trace, first
 from parity.stages.base import Comparison, Execute, Program, ProgramInput, Stage, eager
 from parity.stages.boxes import SCORE_TOLERANCE, compare_rows
@@ -18,8 +19,14 @@ class Decode(Stage):
     """Rows of x1, y1, x2, y2, score, class and the head's extras, in anchor order, for scores above the threshold."""
 
     name = "decode"
+    reads = ("engine",)
+    output = "detections"
     settings: DecodeSettings
     head: Head
+
+    @property
+    def columns(self) -> Columns:
+        return self.head.columns
 
     def reference(self, sample: Sample, trace: Trace) -> Tensors:
         return self.run(self._in_numpy if type(self.head) is DecodedHead else self._eager, sample, trace)
@@ -49,7 +56,7 @@ class Decode(Stage):
         chosen = np.nonzero(scores > np.float32(self.settings.score_threshold))
         classes = best[0][chosen] if best else chosen[1]
         rows = rows[chosen[0]]
-        return {self.name: np.column_stack([rows[:, :4], scores[chosen], classes, rows[:, 4:]]).astype(np.float32)}
+        return {self.name: Detections.of(rows[:, BOX], scores[chosen], classes, rows[:, AFTER_BOX]).rows}
 
     def compare(self, expected: Tensors, actual: Tensors, sample: Sample, trace: Trace) -> Comparison:
         wanted, got, threshold = first(expected), first(actual), self.settings.score_threshold
@@ -66,10 +73,10 @@ class Decode(Stage):
         table = scores[0].numpy()
         table = table[table.max(1) > np.float32(self.settings.score_threshold)]
         matches = match(wanted, got)
-        theirs = got[matches.right, 5]
+        theirs = got[matches.right, CLASS]
         valid = np.isin(theirs, np.arange(table.shape[1]))
         rows, theirs = matches.left[valid], theirs[valid]
-        tied = table[rows, theirs.astype(np.intp)] >= wanted[rows, 4] - SCORE_TOLERANCE
+        tied = table[rows, theirs.astype(np.intp)] >= wanted[rows, SCORE] - SCORE_TOLERANCE
         wanted = wanted.copy()
-        wanted[rows[tied], 5] = theirs[tied]
+        wanted[rows[tied], CLASS] = theirs[tied]
         return wanted

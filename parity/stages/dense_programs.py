@@ -3,6 +3,8 @@
 import torch
 from torch import Tensor, nn
 
+from parity.core.detections import EXTRAS
+
 
 class PaintMasks(nn.Module):
     """Rows of a box, a score, a class and coefficients, to one mask each."""
@@ -17,7 +19,7 @@ class PaintMasks(nn.Module):
         self.register_buffer("x", torch.arange(size[1], dtype=torch.float32))
 
     def forward(self, rows: Tensor, prototypes: Tensor) -> tuple[Tensor]:
-        small = (rows[:, 6:] @ prototypes[0].flatten(1)).view(-1, 1, *self.grid)
+        small = (rows[:, EXTRAS] @ prototypes[0].flatten(1)).view(-1, 1, *self.grid)
         logits = nn.functional.interpolate(small, self.size, mode="bilinear").view(-1, *self.size)
         x1, y1, x2, y2 = (rows[:, corner].view(-1, 1, 1) for corner in range(4))
         return ((logits > 0) & ((self.x >= x1) & (self.x < x2)) & ((self.y >= y1) & (self.y < y2)),)

@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 
 def has_rows(stage: Stage | None) -> bool:
     """Whether its output is rows of detections."""
-    return isinstance(stage, Decode | Nms | Restore)
+    return stage is not None and stage.output == "detections"
 
 
 class DetectionPipeline(Pipeline):
@@ -31,10 +31,10 @@ class DetectionPipeline(Pipeline):
     before: Preprocess
 
     def __init__(self, case: Case, size: tuple[int, int], head: Head) -> None:
-        self.head = head
+        self.head, self.columns = head, head.columns
         self.threshold = case.decode.score_threshold
         self.before = Preprocess(case.preprocess, size)
-        self.after = (Decode(case.decode, head), Nms(case.nms), Restore(self.before))
+        self.after = (Decode(case.decode, head), Nms(case.nms, head.columns), Restore(self.before, head.columns))
         self._nms = case.nms
         self._faint = Decode(replace(case.decode, score_threshold=expected_ap.LOWEST_SCORE, multi_label=True), head)
 

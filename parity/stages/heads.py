@@ -2,11 +2,12 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Literal
 
 import numpy as np
 
+from parity.core.detections import PLAIN, Columns
 from parity.core.tensors import DeviceArray
 
 if TYPE_CHECKING:
@@ -19,6 +20,8 @@ class Head(ABC):
 
     shapes: tuple[tuple[int, ...], ...]
     """Of the network's outputs, for one image. Later outputs, such as mask prototypes, are not the head's."""
+    columns: Columns = field(default=PLAIN, kw_only=True)
+    """What its extras begin with."""
 
     @property
     @abstractmethod

@@ -7,6 +7,7 @@ import numpy as np
 
 from parity.compare.detections import Matches, describe, match
 from parity.core.case import Case
+from parity.core.detections import SCORE
 from parity.core.results import Agreement
 from parity.core.tensors import Array, DeviceArray, Sample, Trace, first
 from parity.stages.detection import DetectionPipeline
@@ -45,7 +46,11 @@ class InstancePipeline(DetectionPipeline):
 
     def _mask_agreement(self, matches: Matches, reference: Trace, target: Trace) -> Agreement:
         """One minus the mask IoU of each object that both sides found, weighted by its score."""
-        wanted, got, weights = first(reference["masks"]), first(target["masks"]), matches.pairs[0][:, 4].astype(float)
+        wanted, got, weights = (
+            first(reference["masks"]),
+            first(target["masks"]),
+            matches.pairs[0][:, SCORE].astype(float),
+        )
         if got.shape != (len(matches.actual), *wanted.shape[1:]):
             return Agreement(cost=float(weights.sum()), weight=float(weights.sum()))
         fit = [mask_iou(wanted[i], binary(got[j])) for i, j in zip(matches.left, matches.right, strict=True)]

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import cv2
 import numpy as np
 
+from parity.core.detections import BASIC_WIDTH, BOX, CLASS, EXTRAS, SCORE
 from parity.core.tensors import Array, Sample, ShapeRange, Tensors, Trace, first
 from parity.stages.base import Comparison, Execute, Program, ProgramInput, Stage
 from parity.stages.boxes import HALF_STEP, pixel_tolerance
@@ -23,33 +24,40 @@ class Masks(Stage):
     """
 
     name = "masks"
+    reads = ("engine", "nms")
+    output = "masks"
     head: DecodedHead
     prototypes: tuple[int, ...]
     """The shape of the network's second output, `[1,E,h,w]`."""
     size: tuple[int, int]
 
-    def inputs(self, trace: Trace) -> tuple[Array, Array]:
+    def arguments(self, sample: Sample, trace: Trace) -> tuple[Array, Array]:
+        return self.operands(trace)
+
+    def operands(self, trace: Trace) -> tuple[Array, Array]:
         """The kept rows, `[K,6+E]`, and the prototypes. Rows without coefficients get those of their anchor."""
         anchors, prototypes = (tensor.astype(np.float32, copy=False) for tensor in trace["engine"].values())
         rows = first(trace["nms"]).astype(np.float32, copy=False)
-        if rows.shape[1] > 6:
+        if rows.shape[1] > BASIC_WIDTH:
             return rows, prototypes
         centres, sizes, scores = anchors[0, :2], anchors[0, 2:4], anchors[0, 4 : -self.head.extras]
         corners = np.concatenate([centres - sizes / 2, centres + sizes / 2])
-        labels = np.clip(np.nan_to_num(rows[:, 5]), 0, len(scores) - 1).astype(np.intp)
+        labels = np.clip(np.nan_to_num(rows[:, CLASS]), 0, len(scores) - 1).astype(np.intp)
         # Neighbouring anchors can give nearly the same box; the score tells them apart.
         nearest = [
-            (np.abs(corners - row[:4, None]).max(0) + 100 * np.abs(scores[label] - row[4])).argmin()
+            (np.abs(corners - row[BOX, None]).max(0) + 100 * np.abs(scores[label] - row[SCORE])).argmin()
             for row, label in zip(rows, labels, strict=True)
         ]
         return np.column_stack([rows, anchors[0, -self.head.extras :, nearest]]), prototypes
 
+    inputs = operands
+
     def reference(self, sample: Sample, trace: Trace) -> Tensors:
-        rows, prototypes = self.inputs(trace)
+        rows, prototypes = self.operands(trace)
         masks = np.zeros((len(rows), *self.size), np.uint8)
         for row, mask in zip(rows, masks, strict=True):
-            window = self.window(row[:4])
-            mask[window] = self.logits(row[6:], prototypes)[window] > 0
+            window = self.window(row[BOX])
+            mask[window] = self.logits(row[EXTRAS], prototypes)[window] > 0
         return {self.name: masks}
 
     def logits(self, coefficients: Array, prototypes: Array) -> Array:
@@ -63,13 +71,13 @@ class Masks(Stage):
     def program(self) -> Program:
         from parity.stages.dense_programs import PaintMasks
 
-        columns = 6 + self.head.extras
+        columns = BASIC_WIDTH + self.head.extras
         rows = ProgramInput("rows", "float32", ShapeRange((1, columns), (_ROWS, columns), (_ROWS, columns)))
         prototypes = ProgramInput.fixed("prototypes", "float32", *self.prototypes)
         return Program(PaintMasks(self.prototypes, self.size), (rows, prototypes), (self.name,))
 
     def run(self, execute: Execute, sample: Sample, trace: Trace) -> Tensors:
-        rows, prototypes = self.inputs(trace)
+        rows, prototypes = self.operands(trace)
         masks = np.empty((len(rows), *self.size), np.uint8)
         for start in range(0, len(rows), _ROWS):
             (masks[start : start + _ROWS],) = execute(np.ascontiguousarray(rows[start : start + _ROWS]), prototypes)
@@ -94,16 +102,16 @@ class Masks(Stage):
 
     def _wrong_pixels(self, wanted: Array, got: Array, trace: Trace) -> Array:
         """For each mask, the pixels that differ by more than rounding its logits and its box to FP16 explains."""
-        rows, prototypes = self.inputs(trace)
+        rows, prototypes = self.operands(trace)
         wrong = np.zeros(len(rows), int)
         for index, (row, hair) in enumerate(zip(rows, pixel_tolerance(rows), strict=True)):
             if np.array_equal(wanted[index], got[index]):
                 continue
-            logits = self.logits(row[6:], prototypes)
-            slack = 2 * HALF_STEP * self.logits(np.abs(row[6:]), np.abs(prototypes))
+            logits = self.logits(row[EXTRAS], prototypes)
+            slack = 2 * HALF_STEP * self.logits(np.abs(row[EXTRAS]), np.abs(prototypes))
             grow = hair * np.array([-1, -1, 1, 1])
             may, must = np.zeros((2, *self.size), bool)
-            outer, inner = self.window(row[:4] + grow), self.window(row[:4] - grow)
+            outer, inner = self.window(row[BOX] + grow), self.window(row[BOX] - grow)
             may[outer], must[inner] = (logits > -slack)[outer], (logits > slack)[inner]
             wrong[index] = np.count_nonzero(np.where(got[index], ~may, must))
         return wrong

@@ -7,6 +7,7 @@ import numpy as np
 
 from parity.compare.detections import iou, match
 from parity.core.case import NmsSettings
+from parity.core.detections import BASIC, BOX, CLASS, PLAIN, SCORE, Columns
 from parity.core.tensors import Array, Sample, ShapeRange, Tensors, Trace, first
 from parity.stages.base import Comparison, Execute, Program, ProgramInput, Stage
 from parity.stages.boxes import SCORE_TOLERANCE, compare_rows
@@ -20,13 +21,13 @@ _FRESH_ROWS = 512
 
 def by_score(rows: Array) -> Array:
     """Best first; ties keep their order."""
-    return rows[np.argsort(-rows[:, 4], kind="stable")]
+    return rows[np.argsort(-rows[:, SCORE], kind="stable")]
 
 
 def greedy(rows: Array, settings: NmsSettings, overlap: Callable[[Array, Array], Array] = iou) -> Array:
     """The kept rows, best first. A box is suppressed by an overlap above the threshold, not by one equal to it."""
     rows = by_score(rows)
-    groups = np.zeros(len(rows)) if settings.class_agnostic else rows[:, 5]
+    groups = np.zeros(len(rows)) if settings.class_agnostic else rows[:, CLASS]
     alive = np.ones(len(rows), bool)
     kept: list[int] = []
     best = 0
@@ -36,14 +37,17 @@ def greedy(rows: Array, settings: NmsSettings, overlap: Callable[[Array, Array],
         alive[best] = False
         rivals = best + np.flatnonzero(alive[best:] & (groups[best:] == groups[best]))
         if len(rivals):
-            alive[rivals[overlap(rows[best], rows[rivals, :4]) > settings.iou_threshold]] = False
+            alive[rivals[overlap(rows[best], rows[rivals, BOX]) > settings.iou_threshold]] = False
     return rows[kept]
 
 
 @dataclass(frozen=True)
 class Nms(Stage):
     name = "nms"
+    reads = ("decode",)
+    output = "detections"
     settings: NmsSettings
+    columns: Columns = PLAIN
 
     def reference(self, sample: Sample, trace: Trace) -> Tensors:
         return {self.name: greedy(first(trace["decode"]), self.settings)}
@@ -65,7 +69,7 @@ class Nms(Stage):
         kept = rows[:0]
         for start in range(0, len(rows), _FRESH_ROWS):
             window = np.concatenate([kept, rows[start : start + _FRESH_ROWS]])
-            boxes, rank = np.ascontiguousarray(window[:, :6]), np.arange(len(window), dtype=np.float32)
+            boxes, rank = np.ascontiguousarray(window[:, BASIC]), np.arange(len(window), dtype=np.float32)
             alive = np.ones_like(rank)
             for _ in window:  # Each round settles at least one more box.
                 alive, before = execute(boxes, rank, alive)
@@ -92,12 +96,12 @@ class Nms(Stage):
         np.fill_diagonal(among_kept, 0)
         if (among_kept > self.settings.iou_threshold + IOU_TOLERANCE).any():
             return False
-        stronger = kept[:, 4] >= dropped[:, None, 4] - SCORE_TOLERANCE
+        stronger = kept[:, SCORE] >= dropped[:, None, SCORE] - SCORE_TOLERANCE
         excused = (stronger & (self._overlaps(dropped, kept) > self.settings.iou_threshold - IOU_TOLERANCE)).any(1)
         if len(kept) == self.settings.max_detections:
             excused |= stronger.all(1)
         return bool(excused.all())
 
     def _overlaps(self, a: Array, b: Array) -> Array:
-        rivals = self.settings.class_agnostic | (a[:, None, 5] == b[:, 5])
+        rivals = self.settings.class_agnostic | (a[:, None, CLASS] == b[:, CLASS])
         return np.where(rivals, iou(a[:, None], b), -1)

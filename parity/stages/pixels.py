@@ -27,6 +27,8 @@ class PixelClasses(Stage):
     """`[H,W]` int32 at the size of the network's output: each pixel's best class. With one channel, 1 or 0."""
 
     name = "decode"
+    reads = ("engine",)
+    output = "pixel classes"
     shape: tuple[int, ...]
     """Of the network's output."""
     axis: int

@@ -24,6 +24,8 @@ class Preprocess(Stage):
     """Resize, pad or crop, order the channels, normalise and lay out."""
 
     name = "preprocess"
+    reads = ()
+    output = "image"
     settings: PreprocessSettings
     size: tuple[int, int]
 

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from parity.core.detections import BASIC, BOX, PLAIN, Columns, Detections
 from parity.core.tensors import Array, Sample, ShapeRange, Tensors, Trace, first
 from parity.stages.base import Comparison, Execute, Program, ProgramInput, Stage
 from parity.stages.boxes import compare_rows
@@ -20,7 +21,7 @@ def unwarp(rows: Array, placement: Placement) -> Array:
     """`rows` with their corners in source pixels, clipped to the image."""
     offset, gain, limit = by_corner(placement)
     restored = rows.astype(np.float32)
-    restored[:, :4] = np.clip((restored[:, :4] - offset) / gain, 0, limit)
+    restored[:, BOX] = np.clip((restored[:, BOX] - offset) / gain, 0, limit)
     return restored
 
 
@@ -33,10 +34,16 @@ def by_corner(placement: Placement) -> Array:
 @dataclass(frozen=True)
 class Restore(Stage):
     name = "restore"
+    reads = ("nms",)
+    output = "detections"
     preprocess: Preprocess
+    columns: Columns = PLAIN
+
+    def arguments(self, sample: Sample, trace: Trace) -> tuple[Array, tuple[int, int]]:
+        return Detections(first(trace["nms"]), self.columns).final, sample.size
 
     def reference(self, sample: Sample, trace: Trace) -> Tensors:
-        return {self.name: unwarp(first(trace["nms"])[:, :6], self.preprocess.placement(sample.size))}
+        return {self.name: unwarp(first(trace["nms"])[:, BASIC], self.preprocess.placement(sample.size))}
 
     def program(self) -> Program:
         from parity.stages.programs import Unwarp
@@ -46,10 +53,10 @@ class Restore(Stage):
         return Program(Unwarp(), (boxes, *geometry), (self.name,))
 
     def run(self, execute: Execute, sample: Sample, trace: Trace) -> Tensors:
-        rows = first(trace["nms"])[:, :6].astype(np.float32)
+        rows = first(trace["nms"])[:, BASIC].astype(np.float32)
         geometry = by_corner(self.preprocess.placement(sample.size))
         for start in range(0, len(rows), _ROWS):
-            boxes = rows[start : start + _ROWS, :4]
+            boxes = rows[start : start + _ROWS, BOX]
             (boxes[:],) = execute(np.ascontiguousarray(boxes), *geometry)
         return {self.name: rows}
 

@@ -62,7 +62,7 @@ def test_wrong_masks_fail(spoil):
 def test_rows_of_six_columns_find_their_coefficients():
     pipeline, _, trace = example("yolov8-seg")
     bare = {"engine": trace["engine"], "nms": {"nms": first(trace["nms"])[:, :6].astype(np.float16)}}
-    np.testing.assert_array_equal(pipeline.masks.inputs(bare)[0][:, 6:], first(trace["nms"])[:, 6:])
+    np.testing.assert_array_equal(pipeline.masks.operands(bare)[0][:, 6:], first(trace["nms"])[:, 6:])
 
 
 def test_box_and_mask_loss_are_apart():

@@ -7,6 +7,7 @@ from typing import TypeAlias
 
 import numpy as np
 
+from parity.core.detections import BASIC
 from parity.core.errors import UnsupportedError
 from parity.core.tensors import Array, Sample, Trace, first
 from parity.stages.base import Stage
@@ -101,7 +102,7 @@ def _nms(stage: Nms) -> Entry:
 @entry.register
 def _restore(stage: Restore) -> Entry:
     def call(sample: Sample, trace: Trace) -> Call:
-        rows = first(trace["nms"])[:, :6].astype(np.float32)
+        rows = first(trace["nms"])[:, BASIC].astype(np.float32)
         return Call((rows, len(rows), *sample.size, *stage.preprocess.size, Output(rows.shape)), (len(rows),))
 
     return "const float* rows, int count, int height, int width, int input_height, int input_width, float* out", call
@@ -110,7 +111,7 @@ def _restore(stage: Restore) -> Entry:
 @entry.register
 def _masks(stage: Masks) -> Entry:
     def call(sample: Sample, trace: Trace) -> Call:
-        rows, prototypes = stage.inputs(trace)
+        rows, prototypes = stage.operands(trace)
         values = rows, *rows.shape, prototypes, *prototypes.shape[2:], Output((len(rows), *stage.size), np.int32)
         return Call((*values, *stage.size), stage.size[::-1], result=lambda masks: (masks != 0).view(np.uint8))
 

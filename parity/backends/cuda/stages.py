@@ -53,7 +53,7 @@ def _restore(stage: Restore) -> StageFunction:
 @stage_function.register
 def _masks(stage: Masks) -> StageFunction:
     def run(sample: Sample, trace: Trace) -> Tensors:
-        rows, prototypes = stage.inputs(trace)
+        rows, prototypes = stage.operands(trace)
         return {stage.name: to_numpy(masks(Rows.from_host([rows]), prototypes, stage)[0])}
 
     return run

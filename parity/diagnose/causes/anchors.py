@@ -5,8 +5,9 @@ from typing import Any
 
 import numpy as np
 
+from parity.core.detections import CLASS, SCORE, centre_and_size
 from parity.core.tensors import Array
-from parity.diagnose.causes.decode import Outputs, Scores, Way, anchors_cause, centre_and_size, formulas, levels_of
+from parity.diagnose.causes.decode import Outputs, Scores, Way, anchors_cause, formulas, levels_of
 from parity.diagnose.causes.pool import Slack
 from parity.stages.heads import AnchorHead, DistributionHead
 
@@ -49,11 +50,11 @@ def _ratios(outputs: Outputs, rows: Array, scoring: Way[Scores], formula: Way[Ar
     """For each row that is traced: its level and anchor box, and the ratio of its centre, width and height."""
     table, (centres, sizes) = outputs(scoring).table, centre_and_size(outputs(formula))
     levels, groups = levels_of(outputs.head)
-    rows = rows[np.isin(rows[:, 5], np.arange(table.shape[1]))]
+    rows = rows[np.isin(rows[:, CLASS], np.arange(table.shape[1]))]
     rows = rows[:: len(rows) // _ROWS + 1]
     found = []
     for row, centre, size in zip(rows, *centre_and_size(rows), strict=True):
-        gaps = np.abs(table[:, int(row[5])] - row[4])
+        gaps = np.abs(table[:, int(row[CLASS])] - row[SCORE])
         near = np.flatnonzero(gaps <= slack.widest)
         if len(near):
             apart = np.minimum(np.abs(centres[near] - centre).max(1), 20)

@@ -7,6 +7,7 @@ from typing import Any, Generic, TypeAlias, TypeVar
 
 import numpy as np
 
+from parity.core.detections import centre_and_size, from_centre
 from parity.core.tensors import Array
 from parity.diagnose.causes.base import Cause, Observation
 from parity.diagnose.causes.pool import Pool, Slack
@@ -170,14 +171,6 @@ def scorings(head: Head) -> Iterator[Way[Scores]]:
 def _objectness_alone(probabilities: Array) -> Array:
     classes = probabilities[:, 1:]
     return (classes == classes.max(1, keepdims=True)) * probabilities[:, :1]
-
-
-def centre_and_size(boxes: Array) -> tuple[Array, Array]:
-    return (boxes[:, :2] + boxes[:, 2:4]) / 2, boxes[:, 2:4] - boxes[:, :2]
-
-
-def from_centre(centre: Array, size: Array) -> Array:
-    return np.hstack([centre - size / 2, centre + size / 2])
 
 
 def boxings(head: Head) -> Iterator[Way[Array]]:

@@ -9,6 +9,7 @@ from itertools import product
 import numpy as np
 
 from parity.compare.detections import SAME_OBJECT_IOU, Matches, iou, match
+from parity.core.detections import AFTER_BOX, BASIC, BOX, CLASS, SCORE
 from parity.core.tensors import Array, first
 from parity.core.words import some
 from parity.diagnose.causes.base import Observation
@@ -59,23 +60,25 @@ class Drift:
         assert isinstance(pipeline, DetectionPipeline) and isinstance(nms, Nms)
         restored = self.stage == Restore.name
         sides = seen.given[Nms.name if restored else self.stage], seen.actual
-        wanted, got = (by_score(first(side)[:, :6].astype(np.float32))[:_MOST_ROWS] for side in sides)
+        wanted, got = (by_score(first(side)[:, BASIC].astype(np.float32))[:_MOST_ROWS] for side in sides)
         if self.stage == Decode.name:  # An object counts once, however many anchors see it.
             wanted, got = greedy(wanted, nms.settings), greedy(got, nms.settings)
-        full = [rows[-1, 4] for rows in (wanted, got) if len(rows) >= nms.settings.max_detections]
+        full = [rows[-1, SCORE] for rows in (wanted, got) if len(rows) >= nms.settings.max_detections]
         threshold = max([pipeline.threshold, *full])
         matches, shifts, gain = _in_source(seen, wanted, got) if restored else _in_network(wanted, got)
         right, own = (rows[:_MOST_PAIRS] for rows in matches.pairs)
         image = _Image(
             seen.sample.name,
-            np.column_stack([right[:, 4], own[:, 4]]),
+            np.column_stack([right[:, SCORE], own[:, SCORE]]),
             shifts[:, :_MOST_PAIRS].astype(np.float32),
             gain,
-            whole=bool((got[:, :4] % 1 == 0).all()),
-            reclassified=int((right[:, 5] != own[:, 5]).sum()),
+            whole=bool((got[:, BOX] % 1 == 0).all()),
+            reclassified=int((right[:, CLASS] != own[:, CLASS]).sum()),
             lost=_alone(matches.lost, got) - threshold,
             new=_alone(matches.new, matches.reference) - threshold,
-            best_gap=abs(float(wanted[:, 4].max(initial=threshold) - np.nan_to_num(got[:, 4]).max(initial=threshold))),
+            best_gap=abs(
+                float(wanted[:, SCORE].max(initial=threshold) - np.nan_to_num(got[:, SCORE]).max(initial=threshold))
+            ),
         )
         self._images.append(image)
 
@@ -168,19 +171,19 @@ class Drift:
 
 def _in_network(wanted: Array, got: Array) -> tuple[Matches, Array, float]:
     right, own = (matches := match(wanted, got)).pairs
-    return matches, (own - right)[None, :, :4], 1.0
+    return matches, (own - right)[None, :, BOX], 1.0
 
 
 def _in_source(seen: Observation, wanted: Array, got: Array) -> tuple[Matches, Array, float]:
     """`wanted` is still in network pixels."""
-    tried = [(match(np.column_stack([one(wanted), wanted[:, 4:]]), got), one) for one in right_inverses(seen)]
+    tried = [(match(np.column_stack([one(wanted), wanted[:, AFTER_BOX]]), got), one) for one in right_inverses(seen)]
     matches, right = min(tried, key=lambda entry: entry[0].agreement(0).cost)
     assert right.limit is not None
-    own, expected = got[matches.right, :4], np.array([one(wanted[matches.left]) for one in sound_inverses(seen)])
+    own, expected = got[matches.right, BOX], np.array([one(wanted[matches.left]) for one in sound_inverses(seen)])
     inside = (np.minimum(expected, own) > 0) & (np.maximum(expected, own) < right.limit - 1)
     return matches, np.where(inside, own - expected, np.nan), float(right.gain.min())
 
 
 def _alone(rows: Array, others: Array) -> Array:
     """The scores of the rows that none of `others` overlaps, as one would if NMS had only chosen otherwise."""
-    return rows[~(iou(rows[:, None], others) >= SAME_OBJECT_IOU).any(1), 4]
+    return rows[~(iou(rows[:, None], others) >= SAME_OBJECT_IOU).any(1), SCORE]

@@ -6,6 +6,7 @@ from itertools import permutations
 
 import numpy as np
 
+from parity.core.detections import BOTTOM_RIGHT, BOX, TOP_LEFT
 from parity.core.tensors import Array
 from parity.diagnose.causes.base import Cause
 
@@ -31,7 +32,7 @@ class Misread:
 
 def _mixed(written: str, read: str) -> Misread:
     def apply(boxes: Array) -> Array:
-        return np.hstack(_FORMS[read][1](*_FORMS[written][0](boxes[:, :2], boxes[:, 2:4])))
+        return np.hstack(_FORMS[read][1](*_FORMS[written][0](boxes[:, TOP_LEFT], boxes[:, BOTTOM_RIGHT])))
 
     return Misread(f"boxes given as {written} are taken for {read}", apply)
 
@@ -41,6 +42,6 @@ MISREADS = (
     Misread("boxes have y before x", lambda boxes: boxes[:, [1, 0, 3, 2]]),
     Misread(
         "a box's whole size, not half of it, lies on each side of its centre",
-        lambda boxes: boxes[:, :4] + (boxes[:, :4] - boxes[:, [2, 3, 0, 1]]) / 2,
+        lambda boxes: boxes[:, BOX] + (boxes[:, BOX] - boxes[:, [2, 3, 0, 1]]) / 2,
     ),
 )

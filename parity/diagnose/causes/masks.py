@@ -5,6 +5,7 @@ from itertools import product
 
 import numpy as np
 
+from parity.core.detections import BOX, EXTRAS
 from parity.core.tensors import Array, first
 from parity.diagnose.causes import resamplers
 from parity.diagnose.causes.base import Cause, Observation
@@ -33,15 +34,15 @@ def _fit_shift(seen: Observation) -> tuple[int, int, str, Array] | None:
     """The wrong pixels before and after, and for each axis the shift at its two ends: cutting a pad also rescales."""
     stage, got = seen.pipeline.stages[Masks.name], first(seen.actual)
     assert isinstance(stage, Masks)
-    rows, prototypes = stage.inputs(seen.given)
+    rows, prototypes = stage.operands(seen.given)
     if got.shape != (len(rows), *stage.size):
         return None
     wanted, parts = first(stage.reference(seen.sample, seen.given)), []
     for index in np.argsort(-wanted.sum((1, 2), dtype=int))[:_MASKS]:
         twin = max(binary(got), key=lambda mask: mask_iou(wanted[index], mask))
-        window = zip(stage.window(rows[index, :4] + _REACH * np.array([-1, -1, 1, 1])), stage.size, strict=True)
+        window = zip(stage.window(rows[index, BOX] + _REACH * np.array([-1, -1, 1, 1])), stage.size, strict=True)
         axes = [np.arange(side)[part][:: 1 + (part.stop - part.start) // 100] for part, side in window]
-        logits = np.tensordot(rows[index, 6:], prototypes[0], 1)[..., None]
+        logits = np.tensordot(rows[index, EXTRAS], prototypes[0], 1)[..., None]
         parts.append((logits, rows[index, [[1, 3], [0, 2]]], axes, twin[np.ix_(*axes)]))
 
     def wrong(shift: Array) -> int:

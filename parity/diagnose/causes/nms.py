@@ -15,6 +15,7 @@ import numpy as np
 
 from parity.compare.detections import iou
 from parity.core.case import NmsSettings
+from parity.core.detections import BOTTOM_RIGHT, CLASS, EXTRAS, SCORE, TOP_LEFT, X1, X2, Y1, Y2
 from parity.core.tensors import Array
 from parity.diagnose.causes import odds
 from parity.diagnose.causes.base import Cause
@@ -44,24 +45,26 @@ class Choice:
 
     @classmethod
     def of(cls, pool: Pool, twins: Twins, rows: Array) -> "Choice":
-        kept = np.column_stack([pool.rows[twins.index, :5], rows[:, 5]])
+        kept = np.column_stack([pool.rows[twins.index, :CLASS], rows[:, CLASS], pool.rows[twins.index, EXTRAS]])
         absent = np.ones(len(pool.rows), bool) if pool.optional is None else ~pool.optional
         absent[twins.index] = False
-        ranks = np.argsort(np.argsort(-pool.rows[:, 4], kind="stable"))
-        steepness = np.clip(4 * kept[:, 4] * (1 - kept[:, 4]), 0.3, 1)
+        ranks = np.argsort(np.argsort(-pool.rows[:, SCORE], kind="stable"))
+        steepness = np.clip(4 * kept[:, SCORE] * (1 - kept[:, SCORE]), 0.3, 1)
         noise = float((twins.gaps / steepness).max()) if len(rows) else np.inf
         return cls(pool, kept, np.flatnonzero(absent), ranks[absent], noise)
 
     @property
     def weakest(self) -> float:
-        return float(self.kept[:, 4].min(initial=np.inf))
+        return float(self.kept[:, SCORE].min(initial=np.inf))
 
 
 def _overlap(a: Array, b: Array, plus: float = 0, clamp: bool = True, smaller: bool = False) -> Array:
-    sides = np.minimum(a[..., 2:4], b[..., 2:4]) - np.maximum(a[..., :2], b[..., :2]) + plus
+    sides = (
+        np.minimum(a[..., BOTTOM_RIGHT], b[..., BOTTOM_RIGHT]) - np.maximum(a[..., TOP_LEFT], b[..., TOP_LEFT]) + plus
+    )
     sides = np.maximum(sides, 0) if clamp else sides
-    shared = sides[..., 0] * sides[..., 1]
-    areas = [(x[..., 2] - x[..., 0] + plus) * (x[..., 3] - x[..., 1] + plus) for x in (a, b)]
+    shared = sides[..., X1] * sides[..., Y1]
+    areas = [(x[..., X2] - x[..., X1] + plus) * (x[..., Y2] - x[..., Y1] + plus) for x in (a, b)]
     return np.nan_to_num(shared / (np.minimum(*areas) if smaller else areas[0] + areas[1] - shared))
 
 
@@ -181,7 +184,7 @@ class Selection:
             return tail.odds
         weakest = min(choice.weakest for choice in self.choices)
         free = np.concatenate(
-            [c.pool.rows[c.dropped[own], 4] for c, own in zip(self.choices, unsuppressed, strict=True)]
+            [c.pool.rows[c.dropped[own], SCORE] for c, own in zip(self.choices, unsuppressed, strict=True)]
         )
         low = free[free < weakest].max(initial=0)
         return tail.odds * odds.score_threshold(low - self.hair, weakest + self.hair)
@@ -195,12 +198,12 @@ class Selection:
             kept, most = choice.kept, np.full(len(choice.dropped), np.inf)
             if len(kept) > _MOST_KEPT:
                 return [(np.inf, most) for _ in self.choices]
-            among = np.where(agnostic | (kept[:, None, 5] == kept[:, 5]), overlap(kept[:, None], kept), -1)
+            among = np.where(agnostic | (kept[:, None, CLASS] == kept[:, CLASS]), overlap(kept[:, None], kept), -1)
             index = choice.dropped[~excused]
             rows = choice.pool.rows[index]
-            rivals = kept[:, 4] >= rows[:, 4:5] - self.hair
+            rivals = kept[:, SCORE] >= rows[:, SCORE, None] - self.hair
             if not agnostic:
-                rivals &= np.isfinite(choice.pool.score_as(index[:, None], kept[:, 5], self.hair))
+                rivals &= np.isfinite(choice.pool.score_as(index[:, None], kept[:, CLASS], self.hair))
             most[~excused] = np.where(rivals, overlap(rows[:, None], kept), -1).max(1, initial=-1)
             found.append((float(np.triu(among + 1, 1).max(initial=0)) - 1, most))
         return found
@@ -215,7 +218,7 @@ class Selection:
     def _tails(self) -> Iterator[_Tail]:
         """The first is the plainest, and each later one excuses more."""
         choices, wanted = self.choices, self.choices[0].pool.threshold
-        scores = [choice.pool.rows[choice.dropped, 4] for choice in choices]
+        scores = [choice.pool.rows[choice.dropped, SCORE] for choice in choices]
         weakest, most = min(choice.weakest for choice in choices), max(len(choice.kept) for choice in choices)
         limit = self.settings.max_detections if self.settings else np.inf
 
@@ -236,7 +239,7 @@ class Selection:
         if most > limit:
             caps = [lower._replace(causes=(_cap_cause(stage, f"up to {most} boxes are kept", most, limit),))]
         elif self.settings:
-            best = max(int((c.pool.rows[:, 4] >= c.weakest).sum()) for c in choices)
+            best = max(int((c.pool.rows[:, SCORE] >= c.weakest).sum()) for c in choices)
             cause = _cap_cause(stage, f"only about the {best} best candidates are looked at", best, limit)
             caps.append(_Tail([choice.ranks >= best for choice in choices], (cause,), odds.cap(best) / 10))
         repeated = sum(len(choice.kept) == most for choice in choices) > 1

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from parity.core.case import Precision
+from parity.core.detections import AFTER_BOX, BOTTOM_RIGHT, BOX, CLASS, SCORE, TOP_LEFT
 from parity.core.tensors import Array
 from parity.stages.boxes import PIXEL_TOLERANCE, SCORE_TOLERANCE, pixel_tolerance
 
@@ -72,7 +73,7 @@ class Pool:
     """Rows whose absence proves nothing."""
 
     def with_boxes(self, boxes: Array) -> "Pool":
-        return replace(self, rows=np.column_stack([boxes, self.rows[:, 4:6]]))
+        return replace(self, rows=np.column_stack([boxes, self.rows[:, AFTER_BOX]]))
 
     def only(self, index: Array) -> "Pool":
         table, optional = (None if part is None else part[index] for part in (self.table, self.optional))
@@ -80,16 +81,16 @@ class Pool:
 
     def score_as(self, index: Array, classes: Array, tie: float) -> Array:
         """The score of each row under a class that is its best or within `tie` of it; otherwise minus infinity."""
-        best = self.rows[index, 4]
+        best = self.rows[index, SCORE]
         if self.table is None:
-            return np.where(self.rows[index, 5] == classes, best, -np.inf)
+            return np.where(self.rows[index, CLASS] == classes, best, -np.inf)
         valid = (classes >= 0) & (classes < self.table.shape[1]) & (classes % 1 == 0)
         scores = self.table[index, np.where(valid, classes, 0).astype(np.intp)]
         return np.where(valid & (scores >= best - tie), scores, -np.inf)
 
     def alike(self, rows: Array, tolerance: float) -> Array:
         """`[rows, pool]`: the gap in score, or infinity if it is past `tolerance` or the class is another."""
-        gaps = np.abs(self.score_as(np.arange(len(self.rows)), rows[:, 5:6], tolerance) - rows[:, 4:5])
+        gaps = np.abs(self.score_as(np.arange(len(self.rows)), rows[:, CLASS, None], tolerance) - rows[:, SCORE, None])
         return np.where(gaps <= tolerance, gaps, np.inf)
 
 
@@ -110,22 +111,24 @@ def find_twins(rows: Array, pool: Pool, own: Array, slack: Slack, gain: float = 
     """A different row of the pool for each of `rows`, or `None` if one has none. `own` is their `leeway`."""
     if len(rows) > len(pool.rows) or not np.isfinite(rows).all():
         return None
-    noise = slack.pixels / gain + slack.share * np.abs(rows[:, 2:4] - rows[:, :2]).max(1, initial=0, keepdims=True)
+    noise = slack.pixels / gain + slack.share * np.abs(rows[:, BOTTOM_RIGHT] - rows[:, TOP_LEFT]).max(
+        1, initial=0, keepdims=True
+    )
     reach = own + _STRAY * noise
     # Only rows whose corners add up to nearly the same are compared, so thousands of boxes stay cheap.
-    keys = np.nan_to_num(pool.rows[:, :4].sum(1, dtype=np.float64), nan=np.inf)
+    keys = np.nan_to_num(pool.rows[:, BOX].sum(1, dtype=np.float64), nan=np.inf)
     order = np.argsort(keys)
-    sums = rows[:, :4].sum(1, dtype=np.float64)
+    sums = rows[:, BOX].sum(1, dtype=np.float64)
     low, high = (np.searchsorted(keys[order], sums + sign * reach.sum(1)) for sign in (-1, 1))
     if (high == low).any():
         return None
     left = np.repeat(np.arange(len(rows)), high - low)
     right = order[np.arange(len(left)) - np.repeat(np.cumsum(high - low) - high, high - low)]
-    near = (np.abs(rows[left, :4] - pool.rows[right, :4]) <= reach[left]).all(1)
+    near = (np.abs(rows[left, BOX] - pool.rows[right, BOX]) <= reach[left]).all(1)
     left, right = left[near], right[near]
-    gaps = np.abs(pool.score_as(right, rows[left, 5], slack.widest) - rows[left, 4])
+    gaps = np.abs(pool.score_as(right, rows[left, CLASS], slack.widest) - rows[left, SCORE])
     left, right, gaps = (column[gaps <= slack.widest] for column in (left, right, gaps))
-    shifts = rows[left, :4] - pool.rows[right, :4]
+    shifts = rows[left, BOX] - pool.rows[right, BOX]
     off = (np.abs(shifts) / (own + noise)[left]).max(1, initial=0)
     distance = off + gaps / (SCORE_TOLERANCE + slack.score) - (gaps < IDENTICAL)
     chosen, taken = np.full(len(rows), -1), set()

@@ -6,6 +6,7 @@ from itertools import product
 
 import numpy as np
 
+from parity.core.detections import BOX
 from parity.core.tensors import Array
 from parity.diagnose.causes.base import Cause, Observation
 from parity.diagnose.causes.pool import Pool, Slack, leeway
@@ -26,15 +27,15 @@ class Inverse:
     tolerance: float = TOLERANCE_NETWORK_PIXELS
 
     def __call__(self, boxes: Array) -> Array:
-        restored = (boxes[:, :4] - self.offset) / self.gain
+        restored = (boxes[:, BOX] - self.offset) / self.gain
         return restored if self.limit is None else np.clip(restored, 0, self.limit)
 
     def leeway(self, rows: Array) -> Array:
         """Whole pixels are no fault, nor is clipping to the last. A cv::Rect truncates both corner and size."""
         own = leeway(rows, self.tolerance / float(self.gain.min()))
-        if (rows[:, :4] % 1 == 0).all():
+        if (rows[:, BOX] % 1 == 0).all():
             return own + np.array([1, 1, 2, 2])
-        return own if self.limit is None else own + (rows[:, :4] == self.limit - 1)
+        return own if self.limit is None else own + (rows[:, BOX] == self.limit - 1)
 
 
 def applied(seen: Observation) -> Placement:
@@ -97,11 +98,11 @@ def _shifted(seen: Observation, right: Inverse, pool: Pool, rows: Array, slack: 
         yield inverse(offset)
     for offset in (0 * spare, right.offset):
         yield inverse(offset, canvas / right.limit, ", and it scales as if the image had been stretched")
-    inside = (rows[:, :4] > 0) & (rows[:, :4] < right.limit - 1)
+    inside = (rows[:, BOX] > 0) & (rows[:, BOX] < right.limit - 1)
     voters = np.argsort(-inside.sum(1), kind="stable")[:_VOTERS]
     for voter, gaps in zip(voters, pool.alike(rows[voters], slack.widest), strict=True):
         for twin in np.argsort(gaps)[: min(np.isfinite(gaps).sum(), 6 if slack else 2)]:
-            shift = (pool.rows[twin, :4] - rows[voter, :4] * right.gain - right.offset) * inside[voter]
+            shift = (pool.rows[twin, BOX] - rows[voter, BOX] * right.gain - right.offset) * inside[voter]
             by_axis = shift.reshape(2, 2).sum(0) / np.maximum(inside[voter].reshape(2, 2).sum(0), 1)
             # A lone row fits any offset, so its other corner has to agree too.
             if len(rows) > 1 or inside[voter].sum() > 2:

@@ -11,6 +11,7 @@ from itertools import chain
 
 import numpy as np
 
+from parity.core.detections import AFTER_BOX, BASIC, BOTTOM_RIGHT, BOX, SCORE, TOP_LEFT
 from parity.core.tensors import Array, first
 from parity.diagnose.causes import decode
 from parity.diagnose.causes.anchors import fitted_boxings
@@ -41,8 +42,8 @@ class _Values:
 
 class _Image:
     def __init__(self, seen: Observation, rows: Array, span: Sequence[str], slack: Slack) -> None:
-        self.seen, self.rows, self.span, self.slack = seen, by_score(rows[:, :6].astype(np.float32)), span, slack
-        self.lowest = float(np.nan_to_num(self.rows[:, 4]).min(initial=np.inf))
+        self.seen, self.rows, self.span, self.slack = seen, by_score(rows[:, BASIC].astype(np.float32)), span, slack
+        self.lowest = float(np.nan_to_num(self.rows[:, SCORE]).min(initial=np.inf))
 
     @cached_property
     def outputs(self) -> Outputs:
@@ -51,7 +52,7 @@ class _Image:
     def pool(self, values: _Values) -> Pool:
         if "decode" in self.span:
             return self.outputs(values.walk).pool(values.scoring, values.boxing, self.lowest, self.slack)
-        return Pool(first(self.seen.given["decode" if "nms" in self.span else "nms"])[:, :6].astype(np.float32))
+        return Pool(first(self.seen.given["decode" if "nms" in self.span else "nms"])[:, BASIC].astype(np.float32))
 
     def trace(
         self, values: _Values, count: int | None = None, strict: bool = False
@@ -61,7 +62,7 @@ class _Image:
         if self.slack and Nms.name in self.span and len(np.unique(rows, axis=0)) < len(rows) and not strict:
             return None  # Under noise, a row's copy would pass for its neighbour.
         if count and len(rows):
-            pool = pool.only(np.flatnonzero(pool.rows[:, 4] >= rows[-1, 4] - self.slack.widest))
+            pool = pool.only(np.flatnonzero(pool.rows[:, SCORE] >= rows[-1, SCORE] - self.slack.widest))
         if values.misread and not values.last:
             pool = pool.with_boxes(values.misread.apply(pool.rows))
         if "restore" not in self.span:
@@ -78,7 +79,7 @@ class _Image:
 
     def has_scores(self, values: _Values) -> bool:
         rows, pool = self.rows[:_TRIED_FIRST], self.pool(values)
-        pool = pool.only(np.flatnonzero(pool.rows[:, 4] >= rows[:, 4].min(initial=np.inf) - self.slack.widest))
+        pool = pool.only(np.flatnonzero(pool.rows[:, SCORE] >= rows[:, SCORE].min(initial=np.inf) - self.slack.widest))
         return bool(np.isfinite(pool.alike(rows, self.slack.widest)).any(1).all())
 
     def unrestored(self) -> Array:
@@ -87,8 +88,8 @@ class _Image:
             return self.rows
         inverse: Inverse = right_inverses(self.seen)[0]
         assert inverse.limit is not None
-        rows = self.rows[((self.rows[:, :4] > 0) & (self.rows[:, :4] < inverse.limit - 1)).all(1)]
-        return np.column_stack([rows[:, :4] * inverse.gain + inverse.offset, rows[:, 4:]])
+        rows = self.rows[((self.rows[:, BOX] > 0) & (self.rows[:, BOX] < inverse.limit - 1)).all(1)]
+        return np.column_stack([rows[:, BOX] * inverse.gain + inverse.offset, rows[:, AFTER_BOX]])
 
 
 def _selection(images: Sequence[_Image], values: _Values, twins: Sequence[Twins], misread: bool = False) -> Selection:
@@ -233,11 +234,11 @@ def _explain_silence(images: Sequence[_Image]) -> list[Cause] | None:
     """Nothing came out, which any stage can bring about. So a formula is named only if decode ran alone, and if it
     silences boxes too strong for any likely threshold."""
     span = images[0].span
-    if "decode" not in span or max(i.pool(_Values()).rows[:, 4].max(initial=0) for i in images) < 0.6:
+    if "decode" not in span or max(i.pool(_Values()).rows[:, SCORE].max(initial=0) for i in images) < 0.6:
         return None
     for scoring in decode.scorings(images[0].outputs.head):
         pools = [image.pool(_Values(scoring=scoring)) for image in images]
-        if not any((pool.rows[:, 4] > pool.threshold).any() for pool in pools):
+        if not any((pool.rows[:, SCORE] > pool.threshold).any() for pool in pools):
             causes = [replace(one, message=f"nothing comes out, as when {one.message}") for one in scoring.causes]
             if len(span) == 1:
                 return causes
@@ -256,9 +257,9 @@ def distance(seen: Observation, span: Sequence[str], slack: Slack) -> float:
             return 0.3 * bool(len(rows))
         gaps, apart = pool.alike(rows, 0.3), []
         for inverse in right_inverses(seen) if "restore" in span else [None]:
-            boxes, own = (inverse(pool.rows), inverse.leeway(rows)) if inverse else (pool.rows[:, :4], leeway(rows))
-            excess = np.maximum(np.abs(rows[:, None, :4] - boxes) - own[:, None], 0).max(2)
-            sides = np.maximum(np.abs(rows[:, 2:4] - rows[:, :2]).max(1, keepdims=True), 8)
+            boxes, own = (inverse(pool.rows), inverse.leeway(rows)) if inverse else (pool.rows[:, BOX], leeway(rows))
+            excess = np.maximum(np.abs(rows[:, None, BOX] - boxes) - own[:, None], 0).max(2)
+            sides = np.maximum(np.abs(rows[:, BOTTOM_RIGHT] - rows[:, TOP_LEFT]).max(1, keepdims=True), 8)
             apart.append(np.minimum((gaps + excess / sides / 2).min(1), 0.3).mean())
         # Scores that agree exactly are proof enough, even if another fault has moved the boxes.
         by_scores = 100 * np.minimum(gaps.min(1), 0.3).mean() if len(rows) > 1 else np.inf

@@ -7,8 +7,6 @@ from parity.diagnose.checks.causes import CauseCheck
 from parity.diagnose.checks.inputs import InputCheck
 from parity.diagnose.checks.network import ReferenceNetwork
 from parity.diagnose.checks.rows import RowsCheck
-from parity.stages.detection import has_rows
-from parity.stages.preprocess import Preprocess
 
 
 def check_for(
@@ -16,6 +14,6 @@ def check_for(
 ) -> CauseCheck:
     """For a span that ends in any stage but the engine. `decodes`: the target read the image's file itself."""
     pipeline = network.reference.pipeline
-    if isinstance(stage := pipeline.stages[span[-1]], Preprocess):
+    if (output := pipeline.output(span[-1])) == "image":
         return InputCheck(network, decodes)
-    return (RowsCheck if has_rows(stage) else CauseCheck)(pipeline, span, slack)
+    return (RowsCheck if output == "detections" else CauseCheck)(pipeline, span, slack)

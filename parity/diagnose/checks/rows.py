@@ -21,7 +21,7 @@ OF_CHOICE = {"score-threshold", "iou-threshold", "iou-formula", "class-agnostic"
 class RowsCheck(CauseCheck):
     def __init__(self, pipeline: Pipeline, span: Sequence[str], slack: Slack = EXACT) -> None:
         super().__init__(pipeline, span, slack)
-        self._open = len(span) > 1 or isinstance(self.stage, Restore)
+        self._open = len(span) > 1 or self.stage.name == Restore.name
         """Alone, decode and NMS make their own allowance for ties, and also compare the columns after the sixth."""
         self._drift = Drift(self.stage.name, slack)
         self._right = Worst[Observation](HELD // 2)

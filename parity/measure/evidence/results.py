@@ -6,6 +6,7 @@ import cv2
 import numpy as np
 
 from parity.compare.detections import MOVED_IOU, Matches, match
+from parity.core.detections import BASIC, SCORE
 from parity.core.evidence import Box, ClassMaps, ClassShare, Detection, Photo
 from parity.core.tensors import Array, Sample, Trace, first
 from parity.measure.evidence.pictures import PHOTO_SIDE, png, shrink
@@ -104,7 +105,7 @@ def _keep(photo: Photo, matches: Matches) -> list[Found]:
     )
     rows: list = list(zip(matches.changes(), matches.left.tolist(), matches.right.tolist(), strict=True))
     rows += [("lost", row, None) for row in lost] + [("new", None, row) for row in new]
-    rows.sort(key=lambda row: (row[0] == "kept", -(got[row[2], 4] if row[1] is None else wanted[row[1], 4])))
+    rows.sort(key=lambda row: (row[0] == "kept", -(got[row[2], SCORE] if row[1] is None else wanted[row[1], SCORE])))
     kept = [
         (Detection(change=change, reference=_box(wanted, i), actual=_box(got, j)), i, j)
         for change, i, j in rows[:MOST_DETECTIONS]
@@ -117,7 +118,7 @@ def _keep(photo: Photo, matches: Matches) -> list[Found]:
 def _box(rows: Array, index: Row) -> Box | None:
     if index is None:
         return None
-    x1, y1, x2, y2, score, label = rows[index, :6].tolist()
+    x1, y1, x2, y2, score, label = rows[index, BASIC].tolist()
     corners = round(x1, 1), round(y1, 1), round(x2, 1), round(y2, 1)
     return Box(corners=corners, score=round(score, 4), label=int(np.clip(label, -1, 2**31)))
 
@@ -127,7 +128,7 @@ def _masks_by_row(trace: Trace, placement: Placement) -> dict[Row, Array]:
     masks, kept, restored = (first(trace[stage]) for stage in ("masks", "nms", "restore"))
     if masks.shape != (len(kept), *placement.canvas):
         return {}
-    matches = match(restored, unwarp(kept[:, :6], placement))
+    matches = match(restored, unwarp(kept[:, BASIC], placement))
     if len(matches.left) < len(restored) == len(kept):  # A wrong `restore` has moved them out of recognition.
         return dict(enumerate(masks))
     return {row: masks[index] for row, index in zip(matches.left.tolist(), matches.right, strict=True)}
