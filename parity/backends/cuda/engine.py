@@ -14,6 +14,8 @@ from parity.graph.replay import Replay, Visit
 
 
 class CudaEngine(Engine):
+    on_device = True
+
     def __init__(self, graph: Graph) -> None:
         self.graph = to_qdq(graph)
         self.inputs, self.precision, self.device = graph.inputs, graph.precision, runtime.DEVICE

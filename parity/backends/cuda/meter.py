@@ -64,6 +64,9 @@ class GpuMeter:
         return self
 
     def totals(self) -> dict[str, Stats]:
+        return {key: to_stats(sums) for key, sums in self.sums().items()}
+
+    def sums(self) -> dict[str, Sums]:
         self.finish_image("")
         if not self._accounts:
             return {}
@@ -72,7 +75,7 @@ class GpuMeter:
         for (key, shape), account in self._accounts.items():
             own, figures = figures[: len(account.totals)], figures[len(account.totals) :]
             merged.setdefault(key, Sums()).merge(self._sums(own, account.pairs * account.size, shape))
-        return {key: to_stats(sums) for key, sums in merged.items()}
+        return merged
 
     def _open(self, key: str, shape: tuple[int, ...]) -> _Account:
         size, (channels, run) = math.prod(shape), channel_layout(shape)
