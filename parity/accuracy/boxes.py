@@ -1,6 +1,6 @@
 """Scoring a detector's boxes."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import ClassVar
 
@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from parity.accuracy.coco import Table, evaluate
 from parity.accuracy.metric import Metric, Predictions, Scores
 from parity.compare import expected_ap
-from parity.compare.detections import match
+from parity.compare.detections import iou, match
 from parity.core import cache
 from parity.core.case import Case
 from parity.core.errors import InputError
@@ -37,6 +37,7 @@ class BoxMetric(Metric):
         # A detection that is gone may only have slipped under the threshold, which must not look like a dead class.
         cut = self.evaluation_case().decode.score_threshold
         self.glimpsed = max(0.01, min(10 * cut, cut + 0.3))
+        self.lowest_score = self.estimation_case().decode.score_threshold
         self.noticed = max(case.decode.score_threshold, 0.1, self.glimpsed)
 
     def evaluation_case(self) -> Case:
@@ -45,6 +46,11 @@ class BoxMetric(Metric):
         gate = self.case.gate
         decode = replace(self.case.decode, score_threshold=gate.score_threshold, multi_label=gate.multi_label)
         return replace(self.case, decode=decode)
+
+    def estimation_case(self) -> Case:
+        case = self.evaluation_case()
+        lowest = min(expected_ap.LOWEST_SCORE, self.case.decode.score_threshold)
+        return replace(case, decode=replace(case.decode, score_threshold=max(lowest, case.decode.score_threshold)))
 
     def notes(self) -> list[str]:
         cut = self.evaluation_case().decode.score_threshold
@@ -103,6 +109,18 @@ class BoxMetric(Metric):
         rows, best = kept.rows(6), np.zeros(self.classes, np.float32)
         np.maximum.at(best, rows[:, 5].astype(np.intp), rows[:, 4])
         return best
+
+    def confidences(self, kept: Predictions) -> Array:
+        return kept.rows(6)[:, [5, 4]]
+
+    def confusions(self, results: Mapping[str, Predictions], labels: Labels[Objects]) -> Iterator[set[tuple[int, int]]]:
+        for name, kept in results.items():
+            objects, rows = fitted(labels, name, kept.size).rows, _above(kept, self.noticed)
+            corners = np.hstack([objects[:, :2], objects[:, :2] + objects[:, 2:4]])
+            scores = (iou(corners[:, None], rows) > 0.5) * rows[:, 4]
+            yield {
+                (int(one[5]), int(rows[row.argmax(), 5])) for one, row in zip(objects, scores, strict=True) if row.any()
+            }
 
     def drop_terms(self, reference: Predictions, target: Predictions) -> Array:
         return expected_ap.drop_terms(*(_above(kept, expected_ap.LOWEST_SCORE) for kept in (reference, target)))

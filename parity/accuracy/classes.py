@@ -1,6 +1,6 @@
 """Scoring a classifier."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 import numpy as np
@@ -19,7 +19,6 @@ class ClassMetric(Metric):
 
     figures = ("top-1", "top-5")
     demo_labels = "images"
-    noticed = glimpsed = 0.5
 
     def __init__(self, pipeline: ClassPipeline, case: Case) -> None:
         super().__init__(pipeline, case)
@@ -59,6 +58,13 @@ class ClassMetric(Metric):
         rows, shares = kept.rows(2), np.zeros(self.classes, np.float32)
         shares[rows[:, 0].astype(np.intp)] = rows[:, 1]
         return shares
+
+    def confidences(self, kept: Predictions) -> Array:
+        return kept.rows(2)
+
+    def confusions(self, results: Mapping[str, Predictions], labels: Labels[int]) -> Iterator[set[tuple[int, int]]]:
+        for name, kept in results.items():
+            yield {(labels.truths[name], int(best)) for best in kept.rows(2)[:1, 0]}
 
     def drop_terms(self, reference: Predictions, target: Predictions) -> Array:
         shares = self.presence(reference)

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, ClassVar
@@ -45,6 +45,8 @@ class Score:
     count: int = 0
     images: int = 0
     """How many images bear on it."""
+    drop_interval: tuple[float, float] | None = None
+    """In place of `draws`, for a figure that is estimated without labels."""
 
 
 @dataclass
@@ -68,11 +70,13 @@ class Metric(ABC):
     """The names of its figures, the headline first."""
     demo_labels: ClassVar[str]
     """Where the labels lie in a folder of generated scenes."""
-    noticed: float
+    noticed = 0.5
     """The `presence` at which the reference has clearly found a class."""
-    glimpsed: float
+    glimpsed = 0.5
     """The same, for a class that the labels bear out."""
     classes: int
+    lowest_score = 0.0
+    """Under `estimation_case`, results with a lower score are not kept."""
 
     def __init__(self, pipeline: Pipeline, case: Case) -> None:
         self.pipeline, self.case = pipeline, case
@@ -99,6 +103,10 @@ class Metric(ABC):
         """The conventions under which accuracy is measured."""
         return self.case
 
+    def estimation_case(self) -> Case:
+        """The conventions under which the drop is estimated without labels. They may be cheaper to run."""
+        return self.evaluation_case()
+
     def notes(self) -> list[str]:
         """What a reader must know of how the figures were measured."""
         return []
@@ -124,6 +132,14 @@ class Metric(ABC):
     @abstractmethod
     def presence(self, kept: Predictions) -> Array:
         """For each class, how strongly it shows in this image, from 0 to 1."""
+
+    def confidences(self, kept: Predictions) -> Array:
+        """Rows of class and score, for results that a deployment keeps or drops by their score."""
+        return np.empty((0, 2))
+
+    def confusions(self, results: Mapping[str, Predictions], labels: Labels[Any]) -> Iterable[set[tuple[int, int]]]:
+        """For each image, the labelled classes, each paired with the class that the results clearly give there."""
+        return ()
 
     @abstractmethod
     def drop_terms(self, reference: Predictions, target: Predictions) -> Array:

@@ -1,7 +1,7 @@
 """Scoring a class for each pixel."""
 
 import zlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -61,13 +61,7 @@ class PixelMetric(Metric):
 
     def score(self, results: Mapping[str, Predictions], labels: Labels[Path], weights: Array | None = None) -> Scores:
         common, labelled, union = np.zeros((3, len(results), self.classes))
-        shape = np.delete(self.pipeline.decode.shape, [0, self.pipeline.decode.axis])
-        white = meaning_of_white(labels.truths.values(), self.classes)
-        for row, (name, kept) in enumerate(results.items()):
-            truth = read_mask(labels.truths[name], kept.size, self.classes, white)
-            blank = Sample(name, Path(), np.empty((*kept.size, 0), np.uint8))
-            chosen = self.pipeline.source_classes(blank, {"decode": {"decode": _chosen(kept).reshape(shape)}})
-            chosen, truth = chosen[truth >= 0], truth[truth >= 0]
+        for row, (truth, chosen) in enumerate(self._labelled_pixels(results, labels)):
             common[row], labelled[row] = self._tally(truth[truth == chosen]), self._tally(truth)
             union[row] = labelled[row] + self._tally(chosen) - common[row]
         # Only labelled classes count, so that both sides are averaged over the same ones.
@@ -83,6 +77,22 @@ class PixelMetric(Metric):
             )
         right = Score(float(common.sum() / max(labelled.sum(), 1)))
         return Scores({"mIoU": mean_of(list(classes.values())), "pixel accuracy": right}, classes=classes)
+
+    def _labelled_pixels(
+        self, results: Mapping[str, Predictions], labels: Labels[Path]
+    ) -> Iterator[tuple[Array, Array]]:
+        """For each image, the true and the chosen class of each source pixel that has a label."""
+        shape = np.delete(self.pipeline.decode.shape, [0, self.pipeline.decode.axis])
+        white = meaning_of_white(labels.truths.values(), self.classes)
+        for name, kept in results.items():
+            truth = read_mask(labels.truths[name], kept.size, self.classes, white)
+            blank = Sample(name, Path(), np.empty((*kept.size, 0), np.uint8))
+            chosen = self.pipeline.source_classes(blank, {"decode": {"decode": _chosen(kept).reshape(shape)}})
+            yield truth[truth >= 0], chosen[truth >= 0]
+
+    def confusions(self, results: Mapping[str, Predictions], labels: Labels[Path]) -> Iterator[set[tuple[int, int]]]:
+        for truth, chosen in self._labelled_pixels(results, labels):
+            yield {(int(label), int(self._tally(chosen[truth == label]).argmax())) for label in np.unique(truth)}
 
     def agreement(self, reference: Predictions, target: Predictions) -> Agreement:
         ours, _, changed, lead = self._changes(reference, target)

@@ -18,13 +18,15 @@ class Figure(Struct, kw_only=True):
     reference: float
     drop: float
     interval: tuple[float, float] | None = None
-    """Of the drop: a paired bootstrap over the images."""
+    """Of the drop, and the one that decides. A class's is widened for the number of classes."""
     limit: float | None = None
     """The largest drop allowed, if this figure takes part in the decision."""
     floor: float | None = None
     count: int = 0
     """For a class: its labelled objects or images."""
     decision: Decision | None = None
+    reason: str = ""
+    """For a class: why it has this decision, or none."""
 
 
 class Step(Struct, kw_only=True):
@@ -62,7 +64,7 @@ class Accuracy(Struct, kw_only=True):
     drop: float
     interval: tuple[float, float]
     confidence: float
-    """Of every interval, two-sided."""
+    """Of every interval, two-sided; for the classes, of all their intervals together."""
     limit: float
     decision: Decision
     summary: str
@@ -76,6 +78,14 @@ class Accuracy(Struct, kw_only=True):
     sizes: list[Figure] = field(default_factory=list)
     classes: list[Figure] = field(default_factory=list)
     """Largest drop first."""
+    dead: list[str] = field(default_factory=list)
+    """The classes that the reference finds and the target does not."""
+    found: dict[str, int] = field(default_factory=dict)
+    """For each class, the number of images in which the target clearly finds it."""
+    below_reference: bool = False
+    """It fails for being worse than the reference, and not for a floor alone."""
+    suspects: list[str] = field(default_factory=list)
+    """Images that show a NaN, a dead class or wrong scores."""
     waterfall: list[Step] = field(default_factory=list)
     changed: list[ChangedImage] = field(default_factory=list)
     """The images that changed most, worst first."""

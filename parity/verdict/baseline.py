@@ -9,12 +9,15 @@ from msgspec import Struct
 from parity.core.accuracy import Accuracy, BaselineComparison, Figure
 from parity.core.errors import InputError
 from parity.core.paths import write_atomically
+from parity.core.words import plural
 from parity.io.text import read_text
 from parity.verdict.gate import CLASS_LIMIT, FEWEST_CLASS_IMAGES
 
 FORMAT = 1
 
 _PLACES = 4
+_CLASS_SHARE, _TOTAL_SHARE = 0.5, 0.8
+"""Without labels: how much of the baseline's findings a target must keep, in each class and in all."""
 _CHANGED = {
     "weights": "the reference's weights",
     "model": "the deployed model",
@@ -22,7 +25,7 @@ _CHANGED = {
 }
 
 
-class Entry(Struct, kw_only=True):
+class Entry(Struct, kw_only=True, omit_defaults=True):
     """One target. Each has its own hashes and versions, since machines with other backends may share the file."""
 
     images: int
@@ -31,6 +34,8 @@ class Entry(Struct, kw_only=True):
     hashes: dict[str, str]
     versions: dict[str, str]
     classes: dict[str, float]
+    found: dict[str, int] | None = None
+    """`Accuracy.found`, for a gate without labels. Older files lack it."""
 
     @classmethod
     def of(cls, accuracy: Accuracy) -> "Entry":
@@ -42,6 +47,7 @@ class Entry(Struct, kw_only=True):
             hashes=accuracy.hashes,
             versions=accuracy.versions,
             classes=dict(sorted((figure.name, round(figure.value, _PLACES)) for figure in accuracy.classes)),
+            found=None if accuracy.labelled else dict(sorted(accuracy.found.items())),
         )
 
 
@@ -98,10 +104,51 @@ def compare(path: Path, entry: Entry, accuracy: Accuracy) -> BaselineComparison:
     shown = (failed or figures)[0]
     summary = f"{shown.name} was {shown.reference:.4f} in the baseline and is {shown.value:.4f}"
     summary += f", over the limit of {shown.limit:g}" if failed else ""
+    if not accuracy.labelled and (lost := _found_since(path, entry, accuracy)):
+        figures, failed, summary = figures + lost, lost, lost[0].reason
+        summary += f", and {plural(len(lost) - 1, 'more class')} changed as much" if len(lost) > 1 else ""
+    elif not accuracy.labelled and _CHANGED["weights"] in changes:
+        summary += "; only labels could show whether the new weights are as accurate as the old"
     summary += f"; changed since: {', '.join(changes)}" if changes else "; nothing else has changed"
     return BaselineComparison(
         path=str(path), status="fail" if failed else "pass", summary=summary, figures=figures, changes=changes
     )
+
+
+def _found_since(path: Path, entry: Entry, accuracy: Accuracy) -> list[Figure]:
+    """The classes that are found in far fewer or far more images than they were.
+
+    Agreement is measured against today's reference, so it stays the same when new weights make both sides worse.
+    """
+    if entry.found is None:
+        if entry.hashes.get("weights") == accuracy.hashes.get("weights"):
+            return []
+        raise InputError(
+            f"{path}: was written for other weights, and without labels it holds nothing to compare the new ones "
+            "with; write it again from the old weights, or accept the new ones, with --update-baseline"
+        )
+    counts = {name: (entry.found.get(name, 0), accuracy.found.get(name, 0)) for name in entry.found | accuracy.found}
+    changed = {f"class {name}": pair for name, pair in counts.items() if _far_apart(*pair, _CLASS_SHARE)}
+    totals = sum(entry.found.values()), sum(accuracy.found.values())
+    if not changed and _far_apart(*totals, _TOTAL_SHARE):
+        changed = {"a class": totals}
+    figures = [
+        Figure(
+            name=name.removeprefix("class "),
+            value=now / accuracy.images,
+            reference=then / accuracy.images,
+            drop=(then - now) / accuracy.images,
+            decision="fail",
+            reason=f"{name} was found {plural(then, 'time')} in the baseline and is found {plural(now, 'time')}",
+        )
+        for name, (then, now) in changed.items()
+    ]
+    return sorted(figures, key=lambda figure: -abs(figure.drop))
+
+
+def _far_apart(then: int, now: int, share: float) -> bool:
+    """Retraining changes a few images either way, and better weights find more, though not several times more."""
+    return now < share * then - 1 or now > 3 * then + 10
 
 
 def _since(now: Figure, then: dict[str, float]) -> Figure:

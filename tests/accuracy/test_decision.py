@@ -87,3 +87,15 @@ def test_the_interval_covers_the_truth_as_often_as_it_says():
     covered = np.mean([abs(one.mean()) <= margin(one @ weights / 30, 30, 0.05) for one in samples])
     assert 0.87 < covered < 0.93
     assert [student(0.95, n) for n in (1, 3, 29)] == pytest.approx([6.314, 2.353, 1.699], rel=0.005)
+
+
+def test_a_gain_is_not_called_a_negative_drop():
+    assert judge(-0.0222, 0.001).summary == "mAP rises by 0.0222, within the limit of 0.01"
+    assert "mAP rises by 0.0020 (it may drop by up to 0.03" in judge(-0.002, 0.02).summary
+
+
+def test_a_class_shows_the_interval_that_decides_and_its_reason():
+    for error, decision, words in ((0.03, "fail", "whole interval"), (0.2, "pass", "chance")):
+        (cat,) = judge(0, 0, one_class=(0.3, error, 10)).classes
+        assert (cat.decision, cat.interval[0] > cat.limit) == (decision, decision == "fail")
+        assert words in cat.reason

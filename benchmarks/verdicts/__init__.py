@@ -1,0 +1,1 @@
+"""How often the verdict on a few unlabelled inputs is wrong."""
