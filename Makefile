@@ -1,8 +1,13 @@
 PYTHON ?= python3
 BIN := .venv/bin
 ARGS ?=
+# `make parity CPU=1` takes PyTorch's CPU build, which is about 5 GB smaller.
+TORCH_INDEX ?= $(if $(CPU),https://download.pytorch.org/whl/cpu)
 
-.PHONY: parity setup test lint gate gpu-test benchmark gpu-benchmark
+export OPENVINO_TELEMETRY_OPTOUT = 1
+export ORT_DISABLE_TELEMETRY = 1
+
+.PHONY: parity setup test test-oldest lint gate gpu-test benchmark gpu-benchmark
 
 parity: .venv/.base ## The main job; add options with ARGS="..."
 	$(BIN)/pytest parity --model yolov8 $(ARGS)
@@ -11,6 +16,20 @@ setup: .venv/.dev ## Everything that development needs
 
 test: .venv/.dev ## Tests on real models run when PARITY_TEST_DATA is set
 	OMP_NUM_THREADS=1 $(BIN)/pytest -n auto --maxprocesses 4 --dist loadfile -m "not gpu" $(ARGS)
+
+# The floors of pyproject.toml. A library that OLDEST_PYTHON has at its floor, such as a Jetson's PyTorch, is used as it is.
+OLDEST_PYTHON ?= python3.10
+OLDEST ?= .venv-oldest
+SMOKE := tests/test_smoke.py tests/compare tests/graph/test_convert.py tests/graph/test_quantise.py tests/io/test_formats.py
+
+test-oldest: $(OLDEST)/.floors ## A sample of the tests; all of them with ARGS=tests
+	OMP_NUM_THREADS=1 $(OLDEST)/bin/python -m pytest -m "not gpu" $(or $(ARGS),$(SMOKE))
+
+$(OLDEST)/.floors: pyproject.toml
+	$(OLDEST_PYTHON) -m venv --system-site-packages $(OLDEST)
+	sed -nE '/^dependencies/,/^]/s/^  "([a-z0-9-]+)>=([0-9.]+).*/\1==\2.*/p' pyproject.toml > $(OLDEST)/floors.txt
+	$(OLDEST)/bin/python -m pip install --quiet --constraint $(OLDEST)/floors.txt --editable ".[yolo]"
+	touch $@
 
 lint: .venv/.dev
 	$(BIN)/ruff check .
@@ -37,6 +56,7 @@ gpu-benchmark:
 $(BIN)/python:
 	$(PYTHON) -m venv .venv
 	$(BIN)/python -m pip install --quiet --upgrade pip
+	$(if $(TORCH_INDEX),$(BIN)/python -m pip install --quiet torch torchvision --index-url $(TORCH_INDEX))
 
 .venv/.base: pyproject.toml | $(BIN)/python
 	$(BIN)/python -m pip install --quiet --editable .
