@@ -5,6 +5,7 @@ from parity.core import cache
 from parity.core.case import Case
 from parity.core.devices import gpu_missing, gpu_name
 from parity.families import FAMILIES
+from parity.io.libraries import BUILDS, clashes
 
 _EXTRAS = {"ultralytics": "yolo", "onnxslim": "slim", "distributed": "cluster", "pycuda": "pycuda"}
 
@@ -15,9 +16,8 @@ def examine_machine() -> list[tuple[str, bool, str]]:
         backend = BACKENDS.load(name)(Case(family=""))
         reason = backend.missing()
         rows.append((name, not reason, reason or f"{backend.describe()}; {', '.join(backend.default_precisions())}"))
-    if cache.version("onnxruntime") and cache.version("onnxruntime-gpu"):
-        rows.append(("onnxruntime-gpu", False, "installed over onnxruntime; uninstall both, then install one"))
+    rows += [("installation", False, clash) for clash in clashes()]
     for library, extra in _EXTRAS.items():
-        found = cache.version(library)
-        rows.append((library, bool(found), found or f"not installed (the `{extra}` extra)"))
+        found = cache.version(*BUILDS.get(library, [library]))
+        rows.append((library, bool(found), found or f"not installed; run python -m parity.install {extra}"))
     return [*rows, ("families", True, ", ".join(FAMILIES.names())), ("cache", True, str(cache.root().parent))]

@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from parity.core.errors import ParityError
 from parity.core.tensors import Array
 
 _POINTER, _INTEGER, _FLOAT = ctypes.c_void_p, ctypes.c_int64, ctypes.c_float
@@ -98,21 +99,31 @@ def _engine(name: str) -> Any:
     llvm.initialize_native_asmprinter()
     cpu, features = llvm.get_host_cpu_name(), llvm.get_host_cpu_features().flatten()
     machine = llvm.Target.from_triple(llvm.get_process_triple()).create_target_machine(cpu, features, opt=3, jit=True)
-    key = store.digest(llvmlite.__version__, machine.triple, cpu, features)
-    try:
-        code = store.blob(f"kernel-{name}", key, lambda: _compile(name, llvm, machine))
-    except OSError:  # A read-only home costs a second, not the comparison.
-        code = _compile(name, llvm, machine)
+    key = store.digest(llvmlite.__version__, store.version("numba"), machine.triple, cpu, features)
     engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), machine)
-    engine.add_object_file(llvm.ObjectFileRef.from_data(code))
-    engine.finalize_object()
+    with contextlib.suppress(OSError, ParityError, ValueError, RuntimeError):  # It costs a second, not the comparison.
+        code, calls = store.value(f"kernel-{name}", key, tuple[bytes, list[str]], lambda: _compile(name, llvm, machine))
+        # LLVM would crash on a call into Numba's runtime, which only a process that has imported Numba has.
+        if all(map(llvm.address_of_symbol, calls)) and _load(code, llvm, engine):
+            return engine
+    _load(_compile(name, llvm, machine)[0], llvm, engine)
     return engine
 
 
-def _compile(name: str, llvm: Any, machine: Any) -> bytes:
+def _load(code: bytes, llvm: Any, engine: Any) -> bool:
+    if not (file := llvm.ObjectFileRef.from_data(code)):
+        return False
+    engine.add_object_file(file)
+    engine.finalize_object()
+    return bool(engine.get_function_address("entry"))
+
+
+def _compile(name: str, llvm: Any, machine: Any) -> tuple[bytes, list[str]]:
+    """The object code, and the functions outside it that it calls."""
     from parity.compare import kernel_source
 
     compiled = kernel_source.build(name)
     module = llvm.parse_assembly(compiled.inspect_llvm())
     module.get_function(compiled.native_name).name = "entry"
-    return bytes(machine.emit_object(module))
+    code = bytes(machine.emit_object(module))
+    return code, [one.name for one in module.functions if one.is_declaration and f"{one.name}\0".encode() in code]

@@ -3,13 +3,19 @@
 import codecs
 import contextlib
 import re
+from difflib import get_close_matches
 from pathlib import Path
 
 import msgspec
 
+from parity.core.case import Case
+
 
 def salvaged(path: Path) -> dict[str, str]:
-    """Its top-level keys whose values are text, line by line. A value whose quotes are wrong is taken as written."""
+    """Its top-level keys whose values are text, line by line.
+
+    A value whose quotes are wrong is taken as written. The keys that choose the output folder may be mistyped.
+    """
     try:
         content = path.read_bytes()
     except OSError:
@@ -23,4 +29,5 @@ def salvaged(path: Path) -> dict[str, str]:
             value = msgspec.toml.decode(f"value = {written}")["value"]
         if value and isinstance(value, str):
             found.setdefault(key, value)
-    return found
+    strange = [key for key in found if key not in Case.__struct_fields__]
+    return {key: found[near] for key in ("out", "name") for near in get_close_matches(key, strange, 1, 0.65)} | found
