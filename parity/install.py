@@ -12,7 +12,7 @@ import sys
 from collections.abc import Iterator
 from importlib import metadata, util
 
-from parity.io.libraries import BUILDS, installed, python
+from parity.core.libraries import BUILDS, installed, python
 
 GPU = "gpu"
 _KEPT = ("numpy", "torch", "torchvision")

@@ -63,12 +63,12 @@ class Forward:
         import torch
         from torch.utils._pytree import tree_leaves
 
-        from parity.graph.replay import strict_fp32
+        from parity.graph.replay.executor import strict_fp32, use_tf32
 
         tensors = [x.clone() if torch.is_tensor(x) else torch.tensor(x, device=self.device) for x in feeds.values()]
         with torch.no_grad(), strict_fp32():
             if self._tf32:  # Put back when the block ends.
-                torch.backends.cudnn.conv.fp32_precision = torch.backends.cuda.matmul.fp32_precision = "tf32"  # type: ignore[attr-defined]
+                use_tf32(True)
             outputs = self.module(*(x.to(self._dtype) if x.is_floating_point() else x for x in tensors))
         return [output for output in tree_leaves(outputs) if isinstance(output, torch.Tensor)]
 

@@ -4,8 +4,8 @@ from parity.backends import BACKENDS
 from parity.core import cache
 from parity.core.case import Case
 from parity.core.devices import gpu_missing, gpu_name
+from parity.core.libraries import BUILDS, clashes
 from parity.families import FAMILIES
-from parity.io.libraries import BUILDS, clashes
 
 _EXTRAS = {"ultralytics": "yolo", "onnxslim": "slim", "distributed": "cluster", "pycuda": "pycuda"}
 

@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Callable, Iterable
-from datetime import UTC, datetime
+from datetime import datetime, timezone
 from functools import cached_property, partial
 from pathlib import Path
 from typing import TypeAlias
@@ -93,7 +93,7 @@ class Run:
         used = self.calibration_used(results.targets)
         if unused := [f"--{key}" for key in CALIBRATION if key in self.job.options and key not in used]:
             results.notes.append(f"not used: {' and '.join(unused)}, since no target was calibrated that way")
-        results.provenance.started = datetime.fromtimestamp(self.started, UTC).isoformat(timespec="seconds")
+        results.provenance.started = datetime.fromtimestamp(self.started, timezone.utc).isoformat(timespec="seconds")
         results.provenance.seconds = round(time.time() - self.started, 2)
         return results
 

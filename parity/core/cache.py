@@ -14,6 +14,7 @@ import msgspec
 import numpy as np
 import xxhash
 
+from parity.core.libraries import BUILDS
 from parity.core.paths import writing
 
 T = TypeVar("T")
@@ -51,7 +52,8 @@ def digest(*parts: object) -> str:
 @cache
 def version(*distributions: str) -> str | None:
     """The version of the first of these distributions that is installed, without importing it."""
-    return next((found.version for name in distributions for found in metadata.distributions(name=name)), None)
+    names = (build for name in distributions for build in BUILDS.get(name, [name]))
+    return next((found.version for name in names for found in metadata.distributions(name=name)), None)
 
 
 @cache

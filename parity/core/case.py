@@ -51,6 +51,14 @@ class DecodeSettings(Table, frozen=True):
     """The stride that each group of `anchors` is for. Left out: the larger the anchors, the larger the stride."""
     probabilities: bool = False
     """A classifier or U-Net ends in its softmax or sigmoid. Otherwise it gives logits."""
+    nms_free: bool | None = None
+    """Of a checkpoint with two heads, check the one-to-one head. Left out: the one that the deployment uses."""
+    keypoints: tuple[Count, Literal[2, 3]] | None = None
+    """How many each box has, and the values of each."""
+    sigmas: tuple[Annotated[float, Meta(gt=0)], ...] = ()
+    """For OKS, one for each key point. Left out: COCO's for 17 key points, and else 1 / their number."""
+    function: str | None = None
+    """`file.py:function` or `module:function`, from the network's outputs to boxes and scores."""
 
 
 class NmsSettings(Table, frozen=True):

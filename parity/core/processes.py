@@ -2,6 +2,7 @@
 
 import multiprocessing
 import os
+import signal
 import sys
 from typing import Any
 
@@ -18,12 +19,17 @@ def preload(*modules: str) -> None:
     """
     global _method
     if "forkserver" in multiprocessing.get_all_start_methods():
-        from multiprocessing import forkserver
+        from multiprocessing import forkserver, resource_tracker
 
         forkserver.set_forkserver_preload(list(modules))
         os.environ.setdefault("GLIBC_TUNABLES", _ALLOCATOR)  # Read only as a process starts.
         sys.warnoptions.append("ignore:resource_tracker")  # A child that we end leaves its libraries' locks to it.
-        forkserver.ensure_running()
+        resource_tracker.ensure_running()  # First, since starting it unblocks the signal.
+        before = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT})  # Ctrl-C is for this process to answer.
+        try:
+            forkserver.ensure_running()
+        finally:
+            signal.pthread_sigmask(signal.SIG_SETMASK, before)
         _method = "forkserver"
 
 
