@@ -1,0 +1,82 @@
+"""The reference's graph in PyTorch, with weights that can be swapped and runs that start from the middle."""
+
+from collections.abc import Callable, Mapping
+from functools import cache, cached_property
+
+import torch
+from torch import Tensor
+
+from parity.core.devices import best_device
+from parity.core.tensors import Tensors
+from parity.graph.convert import widen
+from parity.graph.model import Graph
+from parity.graph.quantise import weighted_layers
+from parity.graph.replay import Function, Replay, Visit
+
+Patches = Mapping[str, Function]
+
+
+class Network:
+    def __init__(self, graph: Graph) -> None:
+        self.graph = widen(graph)
+        self.replay = Replay(self.graph, best_device())
+        self.layers = {layer.name: layer for layer in weighted_layers(self.graph) if layer.name in self.replay.steps}
+        self.plan_from = cache(lambda node: self.replay.plan([node]))
+        self.unmixing: dict[str, Tensor] = {}
+        """Matrices that the residuals of all inputs share."""
+        for name in self.layers:
+            self.set_weight(name, self.weight(name))
+
+    @cached_property
+    def depths(self) -> dict[str, int]:
+        """For each node, the fewest weighted layers between it and an output."""
+        depths: dict[str, int] = {}
+        outputs = {spec.name for spec in self.graph.outputs}
+        for node in reversed(self.graph.nodes):
+            later = (other.name for name in node.output for other in self.graph.consumers.get(name, ()))
+            steps = [depths[name] + (name in self.layers) for name in later]
+            depths[node.name] = min(steps, default=0) if outputs.isdisjoint(node.output) else 0
+        return depths
+
+    def slot(self, name: str) -> int:
+        """Which of a layer's inputs is its weights. The other of the first two is its activation."""
+        return list(self.graph.by_name[name].input).index(self.layers[name].weight)
+
+    def weight(self, name: str) -> Tensor:
+        return self.replay.steps[name].arguments[self.slot(name)]
+
+    def set_weight(self, name: str, weight: Tensor) -> None:
+        self.replay.steps[name].arguments[self.slot(name)] = _channels_last(weight)
+
+    def with_argument(self, node: str, slot: int, change: Callable[[Tensor], Tensor]) -> Function:
+        """A node's function, with one of its inputs changed first."""
+        function = self.replay.steps[node].function
+        return lambda *given: function(*given[:slot], change(given[slot]), *given[slot + 1 :])
+
+    def with_weights(self, weights: Mapping[str, Tensor]) -> dict[str, Function]:
+        def replaced(name: str, weight: Tensor) -> Function:
+            return self.with_argument(name, self.slot(name), lambda _: weight)
+
+        return {name: replaced(name, weight) for name, weight in weights.items()}
+
+    def inputs(self, feeds: Tensors) -> dict[str, Tensor]:
+        return {name: _channels_last(x) for name, x in self.replay.inputs(self.graph.named(feeds)).items()}
+
+    def run(
+        self, inputs: Mapping[str, Tensor], patches: Patches | None = None, visit: Visit | None = None
+    ) -> list[Tensor]:
+        return list(self.replay.run(inputs, visit, patches).values())
+
+    def tensors(self, inputs: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        """Every tensor of one run, from which `rerun` can start anywhere."""
+        return self.replay.execute(self.replay.plan(keep=[*self.graph.producer, *inputs]), inputs)
+
+    def rerun(self, tensors: Mapping[str, Tensor], node: str, function: Function) -> list[Tensor]:
+        """The outputs with `function` in place of one node. Only what follows that node runs."""
+        changed = self.replay.execute(self.plan_from(node), tensors, patches={node: function})
+        return list(self.replay.outputs({**tensors, **changed}).values())
+
+
+def _channels_last(x: Tensor) -> Tensor:
+    """oneDNN's and cuDNN's own layout."""
+    return x.contiguous(memory_format=torch.channels_last) if x.ndim == 4 else x

@@ -1,0 +1,143 @@
+"""An engine's error on a scale where rounding noise is alike everywhere, so that every output value can speak.
+
+Raw outputs hide most of their evidence: a score of 0.0001 says as much about the layers as one of 0.9, and a box in
+pixels drowns both.
+"""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from parity.diagnose.infer.network import Network
+from parity.diagnose.infer.observed import Observed
+from parity.graph.replay.numbers import as_tensor
+
+_MARK = 0.31415927
+_NOISE_RUNS = 2
+_LEAST_SAMPLES = 8
+"""For each noise level that is estimated."""
+_WIDEST_MIXED = 256
+_MOST_CLASSES = 2048
+_SHRINKAGE = 0.1
+
+
+class Residual:
+    """One input's error: the engine's outputs less the network's, as one vector."""
+
+    def __init__(self, network: Network, observed: Observed) -> None:
+        self.network, self.observed, self.inputs = network, observed, network.inputs(observed.feeds)
+        exact = network.run(self.inputs)
+        given = [as_tensor(array).to(network.replay.device) for array in observed.outputs.values()]
+        self.finite = all(bool(tensor.isfinite().all()) for tensor in given)
+        marked, noisy = self._marked(), [self._noisy(seed) for seed in range(_NOISE_RUNS)]
+        self._scales = {
+            index: _Scale(output, given[index], marked[index], [run[index] for run in noisy], network)
+            for index, output in enumerate(exact)
+            if output.is_floating_point()
+            and output.numel()
+            and all(other[index].shape == output.shape for other in (given, marked, *noisy))
+        }
+        self.engine, self.start = self.vector(given), self.vector(exact)
+
+    @property
+    def error(self) -> Tensor:
+        return self.engine - self.start
+
+    def vector(self, outputs: Sequence[Tensor]) -> Tensor:
+        parts = [scale(outputs[index]).flatten() for index, scale in self._scales.items()]
+        return torch.cat(parts) if parts else torch.zeros(1, device=self.network.replay.device)
+
+    def restart(self) -> None:
+        """After the network's weights have changed."""
+        self.start = self.vector(self.network.run(self.inputs))
+
+    def _marked(self) -> list[Tensor]:
+        """Outputs in which each probability is `_MARK`, however it was cut and joined after its Sigmoid or Softmax."""
+        nodes = (node.name for node in self.network.graph.nodes if node.op_type in ("Sigmoid", "Softmax"))
+        return self.network.run(self.inputs, dict.fromkeys(nodes, lambda x: torch.full_like(x, _MARK)))
+
+    def _noisy(self, seed: int) -> list[Tensor]:
+        """Outputs with noise on the input of every weighted layer."""
+        network, random = self.network, torch.Generator(self.network.replay.device).manual_seed(seed)
+
+        def shaken(x: Tensor) -> Tensor:
+            return torch.empty_like(x).uniform_(-0.02, 0.02, generator=random).mul_(x.abs().mean()).add_(x)
+
+        patches = {name: network.with_argument(name, 1 - network.slot(name), shaken) for name in network.layers}
+        return network.run(self.inputs, patches)
+
+
+class _Scale:
+    """For one output: probabilities as logits, each value over its noise level, and correlated channels unmixed."""
+
+    def __init__(self, exact: Tensor, engine: Tensor, marked: Tensor, noisy: list[Tensor], network: Network) -> None:
+        self._shape, self._probable = exact.shape, marked == _MARK
+        self._any, scores = bool(self._probable.any()), engine[self._probable].float()
+        positive = scores[scores > 0]
+        # An engine that gives 0 for a small score cannot tell apart any scores near its smallest.
+        self._floor = max(1e-6, 4 * float(positive.min()) if 0 < len(positive) < len(scores) else 0)
+        self._centre = self._logits(exact)
+        noise = torch.stack([self._logits(run) - self._centre for run in noisy]).nan_to_num(0, 0, 0)
+        self._weight = _variance(noise, self._probable).rsqrt()
+        self._mixing = _unmixing(noise * self._weight) or _unmixing_of_classes(network, exact.shape)
+
+    def _logits(self, output: Tensor) -> Tensor:
+        if not self._any:
+            return output.float()
+        score = output.float().clamp(0, 1)
+        return torch.where(self._probable, ((score + self._floor) / (1.002 - score)).log(), output)
+
+    def __call__(self, output: Tensor) -> Tensor:
+        if output.shape != self._shape:  # Its shape follows the data, and this run found other things.
+            return torch.zeros_like(self._centre)
+        scaled = ((self._logits(output) - self._centre) * self._weight).nan_to_num(0, 0, 0)
+        return scaled if self._mixing is None else scaled.movedim(self._mixing[0], -1) @ self._mixing[1]
+
+
+def _variance(noise: Tensor, probable: Tensor) -> Tensor:
+    """One level for the logits. For the other values, a product of one factor for each axis."""
+    power, plain = noise.square().mean(0), (~probable).float()
+    level = (power * plain).sum() / plain.sum().clamp(min=1) + 1e-30
+    variance = level.expand_as(power)
+    for axis in range(power.ndim) if power.ndim > 1 else ():
+        others = [other for other in range(power.ndim) if other != axis]
+        count = plain.sum(others, keepdim=True)
+        factor = (power / variance * plain).sum(others, keepdim=True) / count.clamp(min=1)
+        variance = variance * torch.where(count * len(noise) >= _LEAST_SAMPLES, factor.clamp(min=1e-6), 1)
+    logits = (power * probable).sum() / probable.sum().clamp(min=1) + 1e-30
+    return torch.where(probable, logits, variance.maximum(1e-4 * level))
+
+
+def _unmixing(noise: Tensor) -> tuple[int, Tensor] | None:
+    """The axis of channels, taken to be the widest that has enough samples, and the matrix that whitens it."""
+    shape = noise.shape[1:]
+    fitting = [
+        axis for axis, n in enumerate(shape) if 1 < n <= _WIDEST_MIXED and noise.numel() >= _LEAST_SAMPLES * n * n
+    ]
+    if not fitting:
+        return None
+    axis = 1 if 1 in fitting else max(fitting, key=shape.__getitem__)
+    rows = noise.movedim(axis + 1, -1).reshape(-1, shape[axis])
+    return axis, inverse_root(rows.T @ rows / len(rows), _SHRINKAGE)
+
+
+def _unmixing_of_classes(network: Network, shape: torch.Size) -> tuple[int, Tensor] | None:
+    """One row of scores is too few samples, but the last layer's weights tell how it mixes the noise that it gets."""
+    if not shape or not network.layers or shape[-1] > _MOST_CLASSES:
+        return None
+    last = next(reversed(network.layers.values()))
+    if last.axis is None or last.values.shape[last.axis] != shape[-1] or shape.numel() > _LEAST_SAMPLES * shape[-1]:
+        return None
+    if last.name not in network.unmixing:
+        rows = network.weight(last.name).movedim(last.axis, 0).flatten(1)
+        # A softmax moves all of its logits together.
+        network.unmixing[last.name] = inverse_root(rows @ rows.T + rows.square().sum() / len(rows) / 100, _SHRINKAGE)
+    return len(shape) - 1, network.unmixing[last.name]
+
+
+def inverse_root(covariance: Tensor, shrinkage: float) -> Tensor:
+    """Its power of -1/2, after `shrinkage` times the mean eigenvalue is added to each."""
+    values, vectors = torch.linalg.eigh(covariance.double().cpu())
+    values = values.clamp(min=0)
+    return (vectors * (values + shrinkage * values.mean() + 1e-60).rsqrt() @ vectors.T).to(covariance)
