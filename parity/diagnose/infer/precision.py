@@ -5,7 +5,7 @@ moves each of them by a known, patternless amount, which no other fault imitates
 in which every weight would have to move to explain the error, and so tests all of those patterns at once.
 """
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -14,10 +14,11 @@ from torch import Tensor
 
 from parity.core.case import QUANTISED, Precision
 from parity.core.errors import ParityError
-from parity.core.tensors import Array
+from parity.core.tensors import Array, all_finite
 from parity.diagnose.infer.network import Network
 from parity.diagnose.infer.observed import Observed
 from parity.diagnose.infer.residual import Residual, inverse_root
+from parity.diagnose.infer.roughness import Rerun, rough_precision
 from parity.models.reference import Reference
 
 SIGNIFICANT = 5.0
@@ -90,32 +91,54 @@ class InferredPrecision:
     rounding: Rounding | None = None
 
 
-def infer_precision(reference: Reference, observations: Sequence[Observed]) -> InferredPrecision | None:
+def infer_precision(
+    reference: Reference, observations: Sequence[Observed], rerun: Rerun | None = None
+) -> InferredPrecision | None:
     """BF16, INT8 or FP8, if the outputs prove it. `None` leaves the engine to be judged as FP32 or FP16.
 
-    It stops at the proof, so give it up to `MOST_INPUTS`, whichever come first.
+    It stops at the proof, so give it up to `MOST_INPUTS`, whichever come first. With `rerun`, it also finds the
+    precision of an engine whose weights were rounded in a way of their own.
     """
     try:
         with torch.inference_mode(False), torch.no_grad():
             network = Network(reference.graph)
-            return precision_of(network, (Residual(network, seen) for seen in observations[:MOST_INPUTS]))
+            found = precision_of(network, observations)
+            return found or (_by_roughness(network, observations[:2], rerun) if rerun else None)
     except ParityError:  # The graph cannot be exported, or cannot run at this shape.
         return None
 
 
-def precision_of(network: Network, residuals: Iterable[Residual]) -> InferredPrecision | None:
+def _by_roughness(network: Network, observations: Sequence[Observed], rerun: Rerun) -> InferredPrecision | None:
+    found = []
+    for seen in observations:
+        if not (rough := rough_precision(network, seen, rerun)):
+            return None
+        found.append(rough)
+    if not found:
+        return None
+    precision, share = min(found)  # BF16 comes first, and has the tighter limits.
+    note = (
+        f"its precision was inferred as {precision.upper()}: {share:.0%} of its error changes when the input moves by "
+        "one grey level, as rounding noise of that size does and a wrong layer does not"
+    )
+    return InferredPrecision(precision, note)
+
+
+def precision_of(network: Network, observations: Sequence[Observed]) -> InferredPrecision | None:
     stride = -(-sum(layer.values.size for layer in network.layers.values()) // _MOST_WEIGHTS) or 1
     weights = {name: network.weight(name).detach().requires_grad_() for name in list(network.layers)[::-stride]}
     used: list[Residual] = []
     found = None
-    for residual in (residual for residual in residuals if residual.finite):
+    for seen in (seen for seen in observations[:MOST_INPUTS] if all_finite(seen.outputs)):
+        residual = Residual(network, seen, floor=1e-6)  # No noise can imitate the pattern.
         _add_gradients(residual, weights)
         used.append(residual)
         if len(used) == 2 and (found := _proven(network, weights)):
             break
         if len(used) > 2 and sum(len(one.engine) for one in used) > _ENOUGH_VALUES:
             break
-    found = found or _proven(network, weights)
+    if len(used) != 2:
+        found = _proven(network, weights)
     if used and not (found and found.precision in QUANTISED) and all(map(output_steps, used[:2])):
         return InferredPrecision("int8", "its precision was inferred as INT8: its outputs lie on a grid of 256 steps")
     return found

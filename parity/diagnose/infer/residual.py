@@ -23,16 +23,19 @@ _SHRINKAGE = 0.1
 
 
 class Residual:
-    """One input's error: the engine's outputs less the network's, as one vector."""
+    """One input's error: the engine's outputs less the network's, as one vector.
 
-    def __init__(self, network: Network, observed: Observed) -> None:
+    Scores under `floor` count less and less. Fast sigmoids and FP16 are accurate to about 1e-7, so a lower floor
+    gives more evidence and more noise.
+    """
+
+    def __init__(self, network: Network, observed: Observed, floor: float = 2e-5) -> None:
         self.network, self.observed, self.inputs = network, observed, network.inputs(observed.feeds)
         exact = network.run(self.inputs)
         given = [as_tensor(array).to(network.replay.device) for array in observed.outputs.values()]
-        self.finite = all(bool(tensor.isfinite().all()) for tensor in given)
         marked, noisy = self._marked(), [self._noisy(seed) for seed in range(_NOISE_RUNS)]
         self._scales = {
-            index: _Scale(output, given[index], marked[index], [run[index] for run in noisy], network)
+            index: _Scale(output, given[index], marked[index], [run[index] for run in noisy], network, floor)
             for index, output in enumerate(exact)
             if output.is_floating_point()
             and output.numel()
@@ -71,12 +74,14 @@ class Residual:
 class _Scale:
     """For one output: probabilities as logits, each value over its noise level, and correlated channels unmixed."""
 
-    def __init__(self, exact: Tensor, engine: Tensor, marked: Tensor, noisy: list[Tensor], network: Network) -> None:
+    def __init__(
+        self, exact: Tensor, engine: Tensor, marked: Tensor, noisy: list[Tensor], network: Network, floor: float
+    ) -> None:
         self._shape, self._probable = exact.shape, marked == _MARK
         self._any, scores = bool(self._probable.any()), engine[self._probable].float()
         positive = scores[scores > 0]
         # An engine that gives 0 for a small score cannot tell apart any scores near its smallest.
-        self._floor = max(1e-6, 4 * float(positive.min()) if 0 < len(positive) < len(scores) else 0)
+        self._floor = max(floor, 4 * float(positive.min()) if 0 < len(positive) < len(scores) else 0)
         self._centre = self._logits(exact)
         noise = torch.stack([self._logits(run) - self._centre for run in noisy]).nan_to_num(0, 0, 0)
         self._weight = _variance(noise, self._probable).rsqrt()
