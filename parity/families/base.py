@@ -11,7 +11,7 @@ from parity.core.errors import InputError
 from parity.core.paths import resource
 from parity.core.tensors import Sample, ShapeRange, Tensors, TensorSpec
 from parity.graph.model import Graph
-from parity.io import images
+from parity.io import images, videos
 from parity.io.samples import Samples, find_samples
 from parity.stages.base import Pipeline, Stage
 from parity.stages.preprocess import Preprocess
@@ -55,6 +55,8 @@ class Family(ABC):
         return None
 
     def find_samples(self, source: str) -> Samples:
+        if videos.is_video(path := Path(source).expanduser()):
+            return Samples(videos.frames(path), images.read_image)
         return find_samples(source, images.SUFFIXES, images.read_image)
 
     def sample_photos(self) -> Path | None:

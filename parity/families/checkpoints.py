@@ -11,6 +11,7 @@ import torch
 from torch import nn
 
 from parity.core.errors import InputError, one_line
+from parity.families.restricted import further_globals, load_restricted
 from parity.io.quiet import no_warnings
 
 Resolver = Callable[[str], Any]
@@ -74,11 +75,10 @@ def load_module(path: Path, trust: bool, resolve: Resolver = layer_class) -> nn.
 
 
 def _unpickle(path: Path, trust: bool, resolve: Resolver) -> Any:
-    names = torch.serialization.get_unsafe_globals_in_checkpoint(path)
+    names = further_globals(path)
     known = {name: resolve(name) or _harmless(name) for name in names}
     if trust and (None in known.values() or _forward_of in known.values()):
         return torch.load(path, map_location="cpu", weights_only=False)
     if foreign := sorted(name for name, found in known.items() if found is None):
         raise InputError(f"{path} would run code from {', '.join(foreign[:3])}; if you trust the file, add --trust")
-    with torch.serialization.safe_globals([(found, name) for name, found in known.items()]):
-        return torch.load(path, map_location="cpu", weights_only=True)
+    return load_restricted(path, known)

@@ -106,7 +106,9 @@ def by_rank(rows):
 
 SLIPS = {
     "a row pitch that is ignored": on_input("preprocess", sheared),
-    "pixels read as signed chars": on_output("preprocess", lambda x: np.where(x > 0.5, x - 256 / 255, x)),
+    "pixels read as signed chars": on_output(
+        "preprocess", lambda x: np.where(x > 0.5, x - 256 / 255, x), "integer-wrap"
+    ),
     "a grey image": on_input("preprocess", lambda x: cv2.cvtColor(x, cv2.COLOR_BGR2GRAY)[..., None].repeat(3, 2)),
     "divided by 255 twice": on_output("preprocess", lambda x: x / 255, "normalization"),
     "one plane copied twice": on_output("preprocess", lambda x: x[:, [0, 1, 1]]),

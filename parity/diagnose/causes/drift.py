@@ -82,6 +82,10 @@ class Drift:
         )
         self._images.append(image)
 
+    @property
+    def matched(self) -> int:
+        return sum(len(image.scores) for image in self._images)
+
     def _each(self, values: list[float]) -> Array:
         """From one value for each image to one for each pair."""
         return np.repeat(values, [len(image.scores) for image in self._images])

@@ -2,12 +2,14 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from itertools import permutations
 
 import numpy as np
 
 from parity.core.detections import BOTTOM_RIGHT, BOX, TOP_LEFT
 from parity.core.tensors import Array
+from parity.diagnose.causes import offsets
 from parity.diagnose.causes.base import Cause
 
 _Pair = tuple[Array, Array]
@@ -24,8 +26,12 @@ class Misread:
     words: str
     apply: Callable[[Array], Array]
     """From the right corners, `[N,4]`, to the ones that result."""
+    by_class: bool = False
+    """`apply` takes whole rows."""
 
     def cause(self, stage: str, where: str = "") -> Cause:
+        if self.by_class:
+            return offsets.offset_cause(stage, self.words)
         fix = "Convert once, to x1 = cx - w / 2 and x2 = cx + w / 2, and y likewise. cv::Rect is x1, y1, w, h."
         return Cause(stage, "box-format", f"{where}{self.words}", fix, {"format": self.words})
 
@@ -44,4 +50,7 @@ MISREADS = (
         "a box's whole size, not half of it, lies on each side of its centre",
         lambda boxes: boxes[:, BOX] + (boxes[:, BOX] - boxes[:, [2, 3, 0, 1]]) / 2,
     ),
+)
+LEFT_OFFSETS = tuple(
+    Misread("is left in the boxes that are returned", partial(offsets.moved, step=step), True) for step in offsets.STEPS
 )

@@ -10,7 +10,9 @@ from msgspec.structs import replace
 
 from parity.core.tensors import Array
 from parity.diagnose.causes.base import Cause, dtype_cause
-from parity.diagnose.causes.recipe import INTERLEAVED, PLANAR, TURNS, centred, layout_cause, turned
+from parity.diagnose.causes.recipe import INTERLEAVED, PLANAR, TURNS, Colour, centred, layout_cause
+from parity.diagnose.causes.sources import wrap_cause
+from parity.io.images import turned
 from parity.stages.geometry import Placement, place
 from parity.stages.preprocess import Preprocess
 
@@ -44,8 +46,19 @@ def pictures(stage: Preprocess, tensor: Array) -> Iterator[tuple[Array, Cause | 
     own = _roughness(plain)
     smoother = sorted((rough, i) for i, (values, _) in enumerate(readings) if (rough := _roughness(values)) != own)
     yield plain.astype(np.float32), None
+    yield from _unwrapped(stage, plain.astype(np.float32))
     for _, index in smoother[:2]:
         yield readings[index][0].astype(np.float32), readings[index][1]
+
+
+def _unwrapped(stage: Preprocess, picture: Array) -> Iterator[tuple[Array, Cause]]:
+    """The picture with its levels brought back into a byte's range, if some lie one turn outside it."""
+    colour = Colour.of(stage.settings)
+    levels = colour.levels(picture)
+    turns = np.floor((levels + 0.5) / 256)
+    if np.abs(turns).max() == 1 and not (turns.min() < 0 < turns.max()):
+        words = "pixels pass through a signed byte" if turns.min() < 0 else "the mean is taken from unsigned bytes"
+        yield colour.apply(levels - 256 * turns), wrap_cause(words)
 
 
 def _tamed(values: Array) -> Array:

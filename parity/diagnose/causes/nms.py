@@ -17,7 +17,7 @@ from parity.compare.detections import iou
 from parity.core.case import NmsSettings
 from parity.core.detections import BOTTOM_RIGHT, CLASS, EXTRAS, SCORE, TOP_LEFT, X1, X2, Y1, Y2
 from parity.core.tensors import Array
-from parity.diagnose.causes import odds
+from parity.diagnose.causes import odds, offsets
 from parity.diagnose.causes.base import Cause
 from parity.diagnose.causes.formats import MISREADS
 from parity.diagnose.causes.odds import Rule
@@ -26,6 +26,7 @@ from parity.stages.boxes import SCORE_TOLERANCE
 from parity.stages.nms import IOU_TOLERANCE, Nms
 
 _MOST_KEPT = 3000
+_AS_RECT = "corners are taken for left, top and size"
 _EXACT = 3e-5
 """Scores that agree this well came from the same input in FP32."""
 
@@ -73,6 +74,8 @@ class _Measure(NamedTuple):
     causes: tuple[Cause, ...] = ()
     odds: float = 1.0
     """Against the right one. These are estimates, and only their rough sizes matter."""
+    across: bool = False
+    """It keeps classes apart by itself, so all boxes are compared."""
 
 
 def _measures() -> Iterator[_Measure]:
@@ -95,8 +98,14 @@ def _measures() -> Iterator[_Measure]:
             return _overlap(apply(a[:, 0])[:, None], apply(b))
 
         # cv::dnn::NMSBoxes takes left, top and size, and is often given corners.
-        likely = 0.009 if misread.words.endswith("corners are taken for left, top and size") else 0.001
+        likely = 0.009 if misread.words.endswith(_AS_RECT) else 0.001
         yield _Measure(overlap, (misread.cause(Nms.name, "in the overlap, "),), likely)
+    for words, boxes, likely in offsets.mistakes():
+
+        def apart(a: Array, b: Array, boxes: Callable[[Array], Array] = boxes) -> Array:
+            return _overlap(boxes(a), boxes(b))
+
+        yield _Measure(apart, (offsets.offset_cause(Nms.name, words),), likely, across=True)
 
 
 class _Tail(NamedTuple):
@@ -145,7 +154,7 @@ class Selection:
                 if all(excused.all() for excused in tail.excused)
             ]
         else:
-            rules = list(self._rules(self.settings, tails))
+            rules = _with_lookalike(list(self._rules(self.settings, tails)))
         boxes = sum(len(choice.kept) for choice in self.choices)
         return odds.likeliest(rules, Nms.name if self.settings else self.stage, boxes)
 
@@ -159,9 +168,9 @@ class Selection:
         mixed, best = (Cause(Nms.name, "class-agnostic", words, fix),), 0.0
         for measure, other in product(_measures(), (False, True)):
             prior, rare = measure.odds * (0.1 if other else 1), measure.odds < odds.RARE
-            if prior < best / 100:
+            if prior < best / 100 or (measure.across and (other or agnostic)):
                 continue
-            overlaps = self._overlaps(measure.overlap, agnostic != other, tails[0])
+            overlaps = self._overlaps(measure.overlap, measure.across or agnostic != other, tails[0])
             for tail in tails:
                 low, high = self._range(overlaps, tail)
                 # No threshold suppresses boxes that lie apart.
@@ -172,7 +181,7 @@ class Selection:
                 if not fits:
                     share = odds.iou_threshold(low, high)
                     # A rare overlap with a free threshold, and classes mixed too, fits nearly any set by chance.
-                    if rare and (other or share < odds.RARE / 2):
+                    if (rare or measure.across) and (other or share < odds.RARE / 2):
                         continue
                     causes, likely = (*causes, _threshold_cause(max(low, 0), min(high, 1), wanted)), likely * share
                 best = max(best, likely)
@@ -248,6 +257,16 @@ class Selection:
                 continue  # A cap for one image and a threshold for the others would fit any loss of weak boxes.
             excused = [a | b for a, b in zip(floor.excused, cap.excused, strict=True)]
             yield _Tail(excused, floor.causes + cap.causes, floor.odds * cap.odds)
+
+
+def _with_lookalike(rules: list[Rule]) -> list[Rule]:
+    """Corners that are read as a rectangle overlap more, as under a lower threshold. If both fit, neither is named."""
+    lone = [rule for rule in rules if len(rule.causes) == 1]
+    rival = max((rule.odds for rule in lone if rule.causes[0].name == "iou-threshold"), default=0)
+    return [
+        rule._replace(odds=max(rule.odds, rival / 2)) if rule in lone and _AS_RECT in rule.causes[0].message else rule
+        for rule in rules
+    ]
 
 
 def _score_cause(stage: str, weakest: float, wanted: float | None) -> Cause:

@@ -2,16 +2,18 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from itertools import groupby, permutations
+from itertools import groupby, permutations, product
 
 import cv2
 import numpy as np
 
 from parity.core.tensors import Array, Sample
-from parity.diagnose.causes import resamplers
+from parity.diagnose.causes import resamplers, sources
 from parity.diagnose.causes.locate import locate, pictures
-from parity.diagnose.causes.recipe import Colour, Recipe, turned, windows
+from parity.diagnose.causes.recipe import Colour, Recipe, windows
 from parity.diagnose.causes.resamplers import Resampler
+from parity.diagnose.causes.sources import Recolouring
+from parity.io.images import turned
 from parity.stages.geometry import Placement
 from parity.stages.preprocess import TOLERANCE_LEVELS, Preprocess
 
@@ -19,26 +21,32 @@ _ROWS, _COLUMNS = 20, 96
 """The grid on which a guess is tried, before it is replayed in full."""
 _LUMA = np.array([0.114, 0.587, 0.299], np.float32)
 _BLOCK = 16
-_JPEG = (".jpg", ".jpeg", ".jfif")
+_BLOCK_LEVELS = 8.0
+"""How far two JPEG decoders differ on the mean colour of the odd block."""
 
 
-def fit_recipe(stage: Preprocess, sample: Sample, tensor: Array, last: Recipe | None = None) -> Recipe | None:
-    """The plainest recipe that reproduces `tensor`, if any does. `last`, another image's, is tried early."""
+def fit_recipe(
+    stage: Preprocess, sample: Sample, tensor: Array, last: Recipe | None = None, decodes: bool = True
+) -> Recipe | None:
+    """The plainest recipe that reproduces `tensor`, if any does. `last`, another image's, is tried early.
+
+    `decodes`: the target read the image's file itself, perhaps with another decoder.
+    """
     known = [resamplers.expected(stage.settings)]
     known += [last.resampler] if last and last.resampler in resamplers.ALL and last.resampler not in known else []
     with np.errstate(all="ignore"):
         readings = list(pictures(stage, tensor))
         readings.sort(key=lambda reading: bool(last and reading[1] != last.misread))
+        usual = stage.placement(sample.size)
+        if readings[0][1] is None and readings[0][0].shape[:2] == usual.canvas:
+            # Wrapped pixels cannot be located, and a wrong video range would pass for a normalisation.
+            fit = _Fit(Recipe.of(stage, usual), sample, readings[0][0], decodes)
+            if recipe := fit.decoded_otherwise([usual], known[:1], fitted=False) or fit.recoloured([usual]):
+                return recipe
         for picture, misread in readings:
             for turn, placements in locate(stage, sample.image, picture):
-                fit = _Fit(replace(Recipe.of(stage, placements[0]), turn=turn, misread=misread), sample, picture)
-                recipe = fit.first(placements, known)
-                if last and not recipe:  # What took a long search on one image is tried early on the next.
-                    recipe = fit.warped() if last.resampler not in resamplers.ALL else None
-                    recipe = recipe or (fit.decoded_otherwise(placements[:10]) if last.other_decoder else None)
-                recipe = recipe or fit.first(placements, [r for r in resamplers.ALL if r not in known])
-                recipe = recipe or fit.warped() or fit.decoded_otherwise(placements[:10])
-                if recipe:
+                start = replace(Recipe.of(stage, placements[0]), turn=turn, misread=misread)
+                if recipe := _Fit(start, sample, picture, decodes).search(placements, known, last):
                     return recipe
     return None
 
@@ -50,10 +58,14 @@ def rough_placement(stage: Preprocess, sample: Sample, tensor: Array) -> Placeme
         return next((placements[0] for _, placements in locate(stage, sample.image, picture)), None)
 
 
-def _fit_colour(right: Colour, levels: Array, values: Array, tolerance: float = TOLERANCE_LEVELS) -> Colour | None:
-    """The plainest mapping from `[N,3]` levels to values: the right one, another order, then a line per channel."""
+def _fit_colour(right: Colour, levels: Array, values: Array) -> Colour | None:
+    return next(_colours(right, levels, values, TOLERANCE_LEVELS), None)
+
+
+def _colours(right: Colour, levels: Array, values: Array, tolerance: float) -> Iterator[Colour]:
+    """The mappings from `[N,3]` levels to values that fit: the right one, another order, then a line per channel."""
     if len(levels) < 8:
-        return None
+        return
     x, y = levels.astype(np.float64), values.astype(np.float64)
     x_mean, y_mean = x.mean(0), y.mean(0)
     x, y = x - x_mean, y - y_mean
@@ -61,7 +73,7 @@ def _fit_colour(right: Colour, levels: Array, values: Array, tolerance: float = 
     slope = covariance / spread
     misfit = (np.einsum("ij,ij->j", y, y)[:, None] - slope * covariance) / slope**2 / len(x)
     if spread.min() > len(x) and not misfit.min(1).max() < tolerance**2:
-        return None
+        return
     orders = list(dict.fromkeys([right.order, right.order[::-1], *permutations(range(3))]))
     colours = [replace(right, order=order) for order in orders]
     # Normalising before a swap moves each channel's mean and deviation with it.
@@ -73,13 +85,24 @@ def _fit_colour(right: Colour, levels: Array, values: Array, tolerance: float = 
         ends = np.array([levels.min(0), levels.max(0)])
         if np.abs(replace(right, order=order).levels(fitted.apply(ends)) - ends).max() > tolerance / 2:
             colours.append(fitted)
-    return next((colour for colour in colours if np.abs(colour.levels(values) - levels).max() <= tolerance), None)
+    yield from (colour for colour in colours if np.abs(colour.levels(values) - levels).max() <= tolerance)
 
 
 class _Fit:
-    def __init__(self, start: Recipe, sample: Sample, picture: Array) -> None:
+    def __init__(self, start: Recipe, sample: Sample, picture: Array, decodes: bool) -> None:
         self.start, self.picture = start, picture
-        self.image, self.jpeg = turned(sample.image, start.turn), sample.path.suffix.lower() in _JPEG
+        self.image, self.jpeg = turned(sample.image, start.turn), decodes and sources.is_jpeg(sample.path)
+
+    def search(self, placements: Sequence[Placement], known: Sequence[Resampler], last: Recipe | None) -> Recipe | None:
+        """The `known` resamplers come first, with any decoder: on one image, a hand-written one may fit its noise."""
+        recipe = self.first(placements, known)
+        if recipe and recipe.colour.gain == self.start.colour.gain:
+            return recipe
+        recipe = self.recoloured(placements[:1]) or recipe or self.decoded_otherwise(placements[:10], known)
+        if last and last.resampler not in resamplers.ALL:  # What took a long search on one image is tried early.
+            recipe = recipe or self.warped()
+        recipe = recipe or self.first(placements, [one for one in resamplers.ALL if one not in known]) or self.warped()
+        return recipe or self.decoded_otherwise(placements[:1], [one for one in resamplers.COMMON if one not in known])
 
     def first(self, placements: Sequence[Placement], tried: Sequence[Resampler]) -> Recipe | None:
         return next(filter(None, map(self._verified, self._promising(placements, tried))), None)
@@ -116,7 +139,8 @@ class _Fit:
     def _both(self, recipe: Recipe, inset: int = 0) -> tuple[Array, Array]:
         """The resized image and the target's values, where they overlap."""
         inner, outer = windows(recipe.placement)
-        levels = recipe.resampler.resize(self.image, recipe.placement.resized, inner[0])[:, inner[1]]
+        image = recipe.recolouring.apply(self.image) if recipe.recolouring else self.image
+        levels = recipe.resampler.resize(image, recipe.placement.resized, inner[0])[:, inner[1]]
         core = (slice(inset, -inset or None),) * 2
         return levels[core].astype(np.float32), self.picture[outer][core]
 
@@ -183,20 +207,68 @@ class _Fit:
         recipe = self.first([placement], [resampler])
         return recipe and replace(recipe, unrounded=unrounded)
 
-    def decoded_otherwise(self, placements: Sequence[Placement]) -> Recipe | None:
-        """JPEG decoders differ in how they enlarge the colour planes, but agree on brightness and on mean colour."""
-        for placement in placements if self.jpeg else ():
-            recipe = replace(self.start, placement=placement, other_decoder=True)
+    def decoded_otherwise(
+        self, placements: Sequence[Placement], tried: Sequence[Resampler], fitted: bool = True
+    ) -> Recipe | None:
+        """As another JPEG decoder would give it. Unless `fitted`, only with the right channels and normalisation."""
+        for resampler, placement in product(tried, placements) if self.jpeg else ():
+            recipe = replace(self.start, placement=placement, resampler=resampler, other_decoder=True)
             levels, values = self._both(recipe)
-            blocks = [max(n // _BLOCK, 1) for n in levels.shape[1::-1]]
-            means = (cv2.resize(side, blocks, interpolation=cv2.INTER_AREA).reshape(-1, 3) for side in (levels, values))
-            if colour := _fit_colour(recipe.colour, next(means), next(means), 2.5):
-                seen = colour.levels(values)
-                error = np.abs((seen - levels) @ _LUMA)
-                unclipped = (np.minimum(seen, levels).min(2) > 8) & (np.maximum(seen, levels).max(2) < 247)
-                if error.mean() < 0.5 and (error[unclipped] > 2.5).mean() < 2e-4 and error.max() < 24:
+            means = (_block_means(side).reshape(-1, 3) for side in (levels, values))
+            for colour in (
+                _colours(recipe.colour, next(means), next(means), _BLOCK_LEVELS) if fitted else [recipe.colour]
+            ):
+                if _same_but_for_chroma(levels, colour.levels(values)) and not self._video_fits_better(recipe, colour):
                     return self._padded(replace(recipe, colour=colour), 0)
         return None
+
+    def _ranked(self, placement: Placement, colour: Colour) -> tuple[float, Recolouring]:
+        """The video conversion that comes closest, and its error as a share of the error without one."""
+        levels, values = (_block_means(side) for side in self._both(replace(self.start, placement=placement)))
+        seen = colour.levels(values)
+        errors = [np.square(one.apply(levels).clip(0, 255) - seen).mean() for one in sources.VIDEO]
+        plain = (seen - levels).var((0, 1)).mean()  # A decoder may round down.
+        return float(min(errors) / plain), sources.VIDEO[int(np.argmin(errors))]
+
+    def _video_fits_better(self, recipe: Recipe, colour: Colour) -> bool:
+        """On a dull image, a wrong matrix changes as little as a decoder does."""
+        return self._ranked(recipe.placement, colour)[0] < 0.25
+
+    def recoloured(self, placements: Sequence[Placement]) -> Recipe | None:
+        """With a video's colours, or signed pixels. A video's colour planes may have had half the resolution."""
+        right = self.start.colour
+        for placement, colour in product(placements, (right, replace(right, order=right.order[::-1]))):
+            recipe = replace(self.start, placement=placement, colour=colour)
+            plain, values = self._both(recipe)
+            seen = colour.levels(values)
+            if not seen.size or np.abs(seen - plain).max() <= TOLERANCE_LEVELS:
+                return None
+            if seen.min() < -TOLERANCE_LEVELS and not recipe.stage.settings.antialias:
+                levels, _ = self._both(recipe := replace(recipe, recolouring=sources.SIGNED))
+                fits = np.abs(seen - levels).max() <= TOLERANCE_LEVELS
+            else:
+                share, recolouring = self._ranked(placement, colour)
+                recipe = replace(recipe, recolouring=recolouring)
+                fits = share < 0.25 and _same_but_for_chroma(self._both(recipe)[0], seen)
+            if fits:
+                return self._padded(recipe, 0)
+        return None
+
+
+def _block_means(picture: Array) -> Array:
+    return cv2.resize(picture, [max(n // _BLOCK, 1) for n in picture.shape[1::-1]], interpolation=cv2.INTER_AREA)
+
+
+def _same_but_for_chroma(levels: Array, seen: Array) -> bool:
+    """Decoders differ in how they enlarge the colour planes, and some round down. They agree on each pixel's
+    brightness, and on the mean colour wherever no sharp edge of colour lies on a block's border."""
+    error = seen - levels
+    unclipped = (np.minimum(seen, levels).min(2) > 8) & (np.maximum(seen, levels).max(2) < 247)
+    luma, blocks = error @ _LUMA, np.abs(_block_means(error))
+    bias = float(luma[unclipped].mean()) if unclipped.any() else 0.0
+    spread = np.abs(luma[unclipped] - bias) if unclipped.any() else np.zeros(1)
+    brightness = abs(bias) < 1.25 and spread.mean() < 0.6 and (spread > 2.5).mean() < 1e-3 and np.abs(luma).max() < 24
+    return bool(brightness and np.quantile(blocks, 0.95) < 2.5 and blocks.max() < 2 * _BLOCK_LEVELS)
 
 
 def _edge(placement: Placement) -> int:

@@ -10,6 +10,8 @@ from parity.core.tensors import Array
 from parity.diagnose.causes import resamplers
 from parity.diagnose.causes.base import Cause
 from parity.diagnose.causes.resamplers import Resampler
+from parity.diagnose.causes.sources import Recolouring
+from parity.io.images import turned
 from parity.stages.geometry import Placement, place
 from parity.stages.preprocess import Preprocess
 
@@ -27,10 +29,6 @@ INTERLEAVED = "the pixels lie interleaved (HWC) in a buffer that is read as plan
 PLANAR = "the pixels lie as planes (CHW) in a buffer that is read as interleaved (HWC)"
 
 _FITS = {"letterbox": "letterboxed", "stretch": "stretched", "crop": "cropped"}
-
-
-def turned(image: Array, turn: int) -> Array:
-    return np.ascontiguousarray(np.rot90(image[:, ::-1] if turn >= 4 else image, turn % 4))
 
 
 def windows(placement: Placement) -> tuple[tuple[slice, slice], tuple[slice, slice]]:
@@ -101,6 +99,7 @@ class Recipe:
     """The image is centred to a fraction of a pixel."""
     other_decoder: bool = False
     """It is reproduced only as closely as two JPEG decoders agree."""
+    recolouring: Recolouring | None = None
 
     @classmethod
     def of(cls, stage: Preprocess, placement: Placement) -> "Recipe":
@@ -112,6 +111,7 @@ class Recipe:
         canvas = np.empty((*self.placement.canvas, 3), np.float32)
         canvas[:] = self.fill or 0
         inner, outer = windows(self.placement)
+        image = self.recolouring.apply(image) if self.recolouring else image
         canvas[outer] = self.resampler.resize(turned(image, self.turn), self.placement.resized, inner[0])[:, inner[1]]
         return self.colour.apply(canvas)
 
@@ -120,6 +120,8 @@ class Recipe:
 
     def _colours(self) -> Iterator[Cause]:
         ours, right, name = self.colour, Colour.of(self.stage.settings), self.stage.name
+        if self.recolouring:
+            yield self.recolouring.cause
         if ours.order != right.order:
             message = f"channels are {ours.channels}, the model expects {right.channels}"
             fix = (

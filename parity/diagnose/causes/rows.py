@@ -17,7 +17,7 @@ from parity.diagnose.causes import decode
 from parity.diagnose.causes.anchors import fitted_boxings
 from parity.diagnose.causes.base import Cause, Observation, distinct, dtype_cause, stale_cause
 from parity.diagnose.causes.decode import RIGHT_BOXES, RIGHT_SCORES, STRAIGHT, Outputs, Scores, Walk, Way
-from parity.diagnose.causes.formats import MISREADS, Misread
+from parity.diagnose.causes.formats import LEFT_OFFSETS, MISREADS, Misread
 from parity.diagnose.causes.nms import Choice, Selection
 from parity.diagnose.causes.pool import IDENTICAL, Pool, Slack, Twins, find_twins, leeway
 from parity.diagnose.causes.restore import Inverse, inverses, right_inverses
@@ -169,6 +169,7 @@ def _guesses(images: Sequence[_Image], trial: _Image) -> Iterator[_Values]:
     misreads = [
         (None, False),
         *((one, last) for last in (True, False) for one in MISREADS if not last or "restore" in span),
+        *((one, False) for one in LEFT_OFFSETS if Nms.name in span),
     ]
     if "decode" not in span:
         yield from (_Values(misread=misread, last=last) for misread, last in misreads)
@@ -203,7 +204,7 @@ def _explain(images: Sequence[_Image]) -> list[Cause] | None:
         # With slack, thousands of candidates hold a rough twin for anything. A right convention brings most close.
         if np.median(np.concatenate([found.gaps for found in twins])) > trial.slack.typical:
             continue
-        for early in (True, False) if values.misread and not values.last else (False,):
+        for early in (True, False) if values.misread and not values.last and not values.misread.by_class else (False,):
             selection = _selection(images, values, twins, early)
             stage = selection.stage if early else span[-1] if values.last or Nms.name not in span else Nms.name
             causes = [*own, *([values.misread.cause(stage)] if values.misread else []), *restoring]

@@ -6,14 +6,15 @@ from typing import Any
 
 import numpy as np
 from msgspec import structs
-from PIL import Image
 
 from parity.core import cache
 from parity.core.errors import ParityError
 from parity.core.tensors import Array, Sample
-from parity.diagnose.causes import resamplers
+from parity.diagnose.causes import resamplers, sources
 from parity.diagnose.causes.recipe import INTERLEAVED, PLANAR, Colour, Recipe, centred, layout_cause
 from parity.diagnose.causes.resamplers import Resampler
+from parity.diagnose.causes.sources import Recolouring
+from parity.io.images import exif_turn
 from parity.stages.geometry import Placement, place
 from parity.stages.preprocess import Preprocess
 
@@ -23,8 +24,7 @@ _GAIN = 4.0
 """A convention is named only if it shrinks the distance this many times."""
 _LUCK = 4000.0
 """Each guess is one more draw of noise. Of 40, one in 100 runs comes this many times closer to a lone box."""
-_UNDO_EXIF = {2: 4, 3: 2, 4: 6, 5: 5, 6: 1, 7: 7, 8: 3}
-"""From an EXIF orientation to the turn that gives the pixels as they are stored."""
+_USUAL_SIDES = (224, 256, 320, 384, 416, 480, 512, 640, 768, 800, 960, 1024, 1280)
 _IMAGENET = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 _SCALINGS = ((1, (0,) * 3, (1,) * 3), (255, *_IMAGENET), (255, (0.5,) * 3, (0.5,) * 3), (255, (0,) * 3, (1,) * 3))
 
@@ -44,6 +44,12 @@ class Guess:
     resampler: Resampler | None = None
     turn: int | str | None = None
     misordered: bool = False
+    size: tuple[int, int] | None = None
+    recolouring: Recolouring | None = None
+    signed: bool = False
+    """The resized image passes through signed bytes."""
+    decoder: Callable[[Sample], Array] | None = None
+    """A sound one, so it is no cause."""
 
     def recipe(self, stage: Preprocess, sample: Sample) -> Recipe:
         settings = stage.settings
@@ -52,22 +58,24 @@ class Guess:
         colour = Colour.of(settings)
         turn = _stored_turn(sample) if isinstance(self.turn, str) else self.turn or 0
         recipe = Recipe.of(stage, self._placement(stage, sample.size[::-1] if turn % 2 else sample.size))
+        misread = sources.wrap_cause("pixels pass through a signed byte") if self.signed else None
+        if self.misordered:
+            misread = layout_cause(stage, INTERLEAVED if settings.layout == "nchw" else PLANAR)
         return replace(
             recipe,
             colour=replace(colour, order=colour.order[::-1]) if self.swapped else colour,
             fill=recipe.fill if self.fill is None else (self.fill,) * 3,
             resampler=self.resampler or recipe.resampler,
             turn=turn,
-            misread=layout_cause(stage, INTERLEAVED if settings.layout == "nchw" else PLANAR)
-            if self.misordered
-            else None,
+            misread=misread,
+            recolouring=self.recolouring,
         )
 
     def _placement(self, stage: Preprocess, source: tuple[int, int]) -> Placement:
         settings = structs.replace(stage.settings, fit=self.fit, crop_fraction=1.0) if self.fit else stage.settings
-        at = place(source, stage.size, settings)
+        at = place(source, self.size or stage.size, settings)
         if self.rounding and settings.fit != "stretch":
-            gain = (min if settings.fit == "letterbox" else max)(np.divide(stage.size, source) / settings.crop_fraction)
+            gain = (min if settings.fit == "letterbox" else max)(np.divide(at.canvas, source) / settings.crop_fraction)
             height, width = (max(self.rounding(n * gain + 1e-9), 1) for n in source)
             at = replace(at, resized=(height, width), offset=centred((height, width), at.canvas))
         if self.rectangle:
@@ -79,19 +87,25 @@ class Guess:
         return replace(at, offset=tuple(offsets[self.position].tolist())) if self.position in offsets else at
 
     def tensor(self, stage: Preprocess, sample: Sample) -> Array:
-        picture = self.recipe(stage, sample).render(sample.image)
+        recipe = self.recipe(stage, sample)
+        picture = recipe.render(self.decoder(sample) if self.decoder and sources.is_jpeg(sample.path) else sample.image)
+        if self.signed:
+            levels = recipe.colour.levels(picture)
+            picture = recipe.colour.apply(levels - 256 * (levels > 127.5))
         planes = np.ascontiguousarray(picture.transpose(2, 0, 1))
         declared, other = (planes, picture) if stage.settings.layout == "nchw" else (picture, planes)
         return np.ascontiguousarray(other.reshape(declared.shape) if self.misordered else declared, np.float32)[None]
 
 
 def _stored_turn(sample: Sample) -> int:
-    with Image.open(sample.path) as image:
-        return _UNDO_EXIF.get(image.getexif().get(0x0112, 1), 0)
+    """The turn that undoes the EXIF tag's. A mirrored turn undoes itself."""
+    turn = exif_turn(sample.path)
+    return turn if turn >= 4 else -turn % 4
 
 
 def _moves(stage: Preprocess, slight: bool) -> Iterator[dict[str, Any]]:
     """The commonest first. `slight` leaves out those that would change the results much."""
+    yield from ({"decoder": decoder} for decoder in sources.DECODERS)
     yield {"swapped": True}
     yield {"turn": "stored"}
     yield from ({"position": position} for position in ("start", "centre"))
@@ -106,7 +120,10 @@ def _moves(stage: Preprocess, slight: bool) -> Iterator[dict[str, Any]]:
     yield from ({"rounding": rounding} for rounding in (int, round))
     yield {"rounding": round, "position": "rounded up"}
     yield from ({"resampler": resampler} for resampler in resamplers.COMMON)
+    yield from ({"recolouring": recolouring} for recolouring in sources.COMMON)
     if not slight:
+        yield from ({"size": (side, side)} for side in _USUAL_SIDES if side <= 2 * max(stage.size))
+        yield {"signed": True}
         yield {"position": "end"}
         yield from ({"turn": turn} for turn in range(1, 8))
 
@@ -156,9 +173,15 @@ class RecipeSearch:
             guess = self._with_fitted_fill(better, exact) if better.fill != guess.fill else better
             if self.overall(guess) <= exact:
                 break
+        if guess == Guess(decoder=guess.decoder):  # It blames nothing, so luck does no harm.
+            return guess if self.overall(guess) < start / 2 else None
         guess = self._pruned(guess, exact)
         gain = _GAIN if start > noise else max(_GAIN, _LUCK ** (1 / results))
-        return guess if guess != Guess() and self.overall(guess) <= min(noise, start / gain) else None
+        # A convention must do much better than each sound decoder, whose noise it may only resemble.
+        sound = min((Guess(decoder=one) for one in (None, *sources.DECODERS)), key=self.overall)
+        if guess != Guess() and self.overall(guess) <= min(noise, self.overall(sound) / gain):
+            return guess
+        return sound if self.overall(sound) < start / 2 else None
 
     def _with_fitted_fill(self, guess: Guess, exact: float) -> Guess:
         for step in (64, 32, 16, 8, 4, 2, 1):

@@ -52,14 +52,14 @@ class InputCheck(CauseCheck):
         tensor = _unpacked(stored := first(actual))
         fittable = np.isfinite(tensor).all()  # No convention gives NaN, and a fit would pass over it.
         if fittable and len(self._unexplained) < _GIVE_UP + len(self.failed) // 4 * bool(self._known):
-            self.recipe = fit_recipe(self.stage, sample, tensor, self._known)
+            self.recipe = fit_recipe(self.stage, sample, tensor, self._known, self._decodes)
         causes = self.recipe.causes() if self.recipe else []
         if self.recipe and tensor is not stored:
             causes.append(dtype_cause(self.stage.name, f"float16 saved as {stored.dtype.name}"))
         self.placement = self.recipe.placement if self.recipe else rough_placement(self.stage, sample, tensor)
         if not self.recipe and (mixup := find_mixup(first(expected), first(actual))) and mixup.kind == "dtype":
             causes = [dtype_cause(self.stage.name, mixup.description)]
-        if self.recipe and self.recipe.other_decoder and self._decodes and not causes:
+        if self.recipe and self.recipe.other_decoder and not causes:
             self.notes = ["its JPEG decoder is another than OpenCV's, which is no fault"]
             return replace(comparison, problem=None, summary=f"{comparison.summary}, as another JPEG decoder is")
         self._known, self._causes = self.recipe or self._known, distinct([*self._causes, *causes])

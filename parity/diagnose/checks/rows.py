@@ -16,6 +16,7 @@ from parity.stages.restore import Restore
 
 OF_CHOICE = {"score-threshold", "iou-threshold", "iou-formula", "class-agnostic", "max-detections", "unknown"}
 """Causes that take the boxes' values for granted."""
+_ENOUGH_BOXES = 25
 
 
 class RowsCheck(CauseCheck):
@@ -84,4 +85,17 @@ class RowsCheck(CauseCheck):
         if not causes and self.slack and (gone := self._drift.of_objects()):
             self.fail(*gone)
             return [unknown_cause(self.span, gone[1], self.span[0])]
+        if not causes and self.slack and (note := self._unseen()) not in self.notes:
+            self.notes.append(note)
         return causes
+
+    def _unseen(self) -> str:
+        """What a pass on these boxes does not rule out."""
+        shift = "scores that are all 3% off, or boxes that are all a pixel off"
+        if self.slack is COARSE:
+            hidden = f"under its precision's noise, {shift}, would pass"
+        elif self._drift.matched < _ENOUGH_BOXES:
+            hidden = f"on only {self._drift.matched} boxes, {shift}, may pass ({_ENOUGH_BOXES} boxes show them)"
+        else:
+            hidden = "a fault that only scatters the boxes a little may pass for noise"
+        return f"its engine's outputs were not dumped: {hidden}; dump preprocess and engine to rule that out"

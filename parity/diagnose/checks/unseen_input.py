@@ -1,6 +1,7 @@
 """A dump that lies behind the network: is its distance from the reference noise, a convention, or neither?"""
 
-from collections.abc import Callable, Sequence
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import cached_property
 
@@ -30,6 +31,7 @@ _EXACT = 1e-4
 _HALVES = 1.5e-3
 """About what FP16 adds to any of the distances."""
 _FAR = 1.5
+_STEP, _LARGEST_SIDE = 32, 2048
 _OF_VALUES = {"double-sigmoid", "decode-formula", "output-layout", "anchors", "box-format", "buffer-dtype"}
 """Causes that explain a distance by themselves."""
 
@@ -116,11 +118,29 @@ def guess_input(
         try:
             distances.watch(Observation(sample, reference.pipeline, right, read(sample, right[last])))
         except InputError as error:
-            if last != "engine" or stage.settings.fit != "letterbox":
-                raise
-            try:  # The outputs' own shapes may be those of a rectangular input.
-                read(sample, network({stage.name: Guess(rectangle=True).tensor(stage, sample)}))
-            except ParityError:
-                raise error from None
-            return Guess(rectangle=True)
+            for guess, outputs in _other_shapes(network, stage, sample, right["engine"]) if last == "engine" else ():
+                with contextlib.suppress(ParityError):
+                    read(sample, outputs)
+                    return guess
+            raise error from None
     return distances.search(stage)
+
+
+def _other_shapes(
+    network: ReferenceNetwork, stage: Preprocess, sample: Sample, right: Tensors
+) -> Iterator[tuple[Guess, Tensors]]:
+    """Inputs of other sizes, each with outputs of the shapes that it leads to. One run shows how each axis grows."""
+    height, width = stage.size
+    with contextlib.suppress(ParityError):
+        if stage.settings.fit == "letterbox":
+            yield (guess := Guess(rectangle=True)), network({stage.name: guess.tensor(stage, sample)})
+        wider = network({stage.name: Guess(size=(height + _STEP, width + _STEP)).tensor(stage, sample)})
+        growth = np.array([1, 1 + _STEP / height, 1 + _STEP / width, (1 + _STEP / height) * (1 + _STEP / width)])
+        kinds = {
+            name: np.abs(np.divide(wider[name].shape, array.shape)[:, None] - growth).argmin(1)
+            for name, array in right.items()
+        }
+        for side in range(_STEP, _LARGEST_SIDE + 1, _STEP):
+            scale = np.array([1, side / height, side / width, side * side / (height * width)])
+            shapes = {name: np.rint(array.shape * scale[kinds[name]]).astype(int) for name, array in right.items()}
+            yield Guess(size=(side, side)), {name: np.broadcast_to(np.float32(0), shapes[name]) for name in right}
