@@ -249,7 +249,8 @@ class _Fit:
             else:
                 share, recolouring = self._ranked(placement, colour)
                 recipe = replace(recipe, recolouring=recolouring)
-                fits = share < 0.25 and _same_but_for_chroma(self._both(recipe)[0], seen)
+                # Where colours saturate, their half resolution shows in the brightness too.
+                fits = share < 0.005 or (share < 0.25 and _same_but_for_chroma(self._both(recipe)[0], seen))
             if fits:
                 return self._padded(recipe, 0)
         return None
