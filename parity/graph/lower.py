@@ -1,11 +1,13 @@
 """Operator-form and dynamic INT8, rewritten as float operators between Q/DQ nodes."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 from onnx import NodeProto, TensorProto, helper, numpy_helper
 
+from parity.core.tensors import Array
 from parity.graph.model import Graph
 from parity.graph.nodes import attributes, drop_unused
 
@@ -13,7 +15,9 @@ _UNARY = {"QLinearSigmoid", "QLinearLeakyRelu", "QLinearSoftmax", "QLinearAverag
 _BINARY = {"QLinearAdd", "QLinearMul", "QLinearMatMul"}
 _INTEGER = {"ConvInteger", "MatMulInteger"}
 _FUSED = {"DynamicQuantizeMatMul", "MatMulIntegerToFloat"}
-_LOWERED = _UNARY | _BINARY | _INTEGER | _FUSED | {"QLinearConv", "QLinearConcat", "QLinearWhere", "QGemm"}
+_LOWERED = (
+    _UNARY | _BINARY | _INTEGER | _FUSED | {"QLinearConv", "QLinearConcat", "QLinearWhere", "QGemm", "MatMulNBits"}
+)
 _MOVERS = {"Reshape", "Transpose", "Squeeze", "Unsqueeze", "Flatten", "Split", "Slice", "Gather", "MaxPool", "Resize"}
 """Operators that run on codes directly and leave their scale as it is."""
 
@@ -62,6 +66,7 @@ class _Lowering:
         self.scales: dict[str, Sequence[str]] = {}
         self.floats: dict[tuple[str, ...], str] = {}
         self.absorbed: set[str] = set()
+        self.sizes: dict[str, int] = {}
 
     def result(self) -> Graph:
         for node in self.graph.nodes:
@@ -93,6 +98,12 @@ class _Lowering:
             op, options = ("Identity", {}) if op == "Cast" else (op, options)
             self.emit(node, op, [self.dequantise(given[0], *scale), *node.input[1:]], options, scale)
             return True
+        if op == "Add" and (found := self.added_codes(node)) and found[0] in self.scales:
+            scale = self.scales[found[0]]
+            self.emit(node, op, [self.dequantise(found[0], *scale), self.dequantise(found[1], scale[0], "")], {}, scale)
+            return True
+        if op == "MatMulNBits":
+            return self.lower_blocks(node, given, options)
         if op in _INTEGER:
             return self.lower_integer(node, given)
         if op not in _LOWERED or options.pop("channels_last", 0):
@@ -122,8 +133,47 @@ class _Lowering:
                     return False
                 product = np.squeeze(left * right * np.float32(options.get("alpha", 1)))
                 inputs.append(self.dequantise(bias, self.store(f"{bias}_scale", product), "", axis=-1))
+            elif conv and (add := self.only_reader(node, "Add")) and (found := self.added_codes(add)):
+                # Some converters add the bias to the output's codes. That is the same sum, short of saturation.
+                codes, weights = self.graph.constant(found[1]), self.graph.constant(given[3])
+                if codes is not None and weights is not None and _is_per_channel(codes.shape, weights.shape):
+                    inputs.append(self.dequantise(self.store(found[1], codes.ravel()), scale[0], ""))
+                    self.absorbed.add(add.name)
+                    node = helper.make_node(op, node.input, add.output, node.name)
         self.emit(node, plain, inputs, options, scale)
         return True
+
+    def added_codes(self, add: NodeProto) -> tuple[str, str] | None:
+        """The activation and the constant of an Add that has one of each."""
+        codes, constant = sorted(add.input, key=lambda name: name not in self.graph.activations)
+        return None if self.graph.constant(constant) is None else (codes, constant)
+
+    def lower_blocks(self, node: NodeProto, given: list[str], options: dict[str, Any]) -> bool:
+        """MatMulNBits. Each block of weights becomes a row with a scale of its own, which any opset can dequantise."""
+        packed, scales, zeros = (self.graph.constant(name) for name in given[1:4])
+        depth, width, block, bits = options["K"], options["N"], options["block_size"], options.get("bits", 4)
+        if packed is None or scales is None or given[4] or 8 % bits or (zeros is not None and zeros.dtype != np.uint8):
+            return False
+        count, size = -(-depth // block), math.gcd(depth, block)
+        zeros = np.full((width, count), 1 << bits - 1, np.uint8) if zeros is None else _unpacked(zeros, width, bits)
+        owner = np.arange(0, depth, size) // block  # The last block may be short, and is then cut into equal ones.
+        parts = (
+            _unpacked(packed, width, bits)[:, :depth].reshape(-1, size),
+            scales.reshape(width, count)[:, owner].ravel().astype(np.float32),
+            zeros[:, owner].ravel(),
+        )
+        weights = self.dequantise(*(self.store(given[1], part) for part in parts), axis=0)
+        weights = self.apply("Reshape", weights, self.store(f"{given[1]}_shape", np.array([width, depth], np.int64)))
+        weights = self.apply("Transpose", weights)
+        if scales.dtype != np.float32:
+            weights = self.apply("Cast", weights, to=helper.np_dtype_to_tensor_dtype(scales.dtype))
+        self.multiply(node, [given[0], weights], given[5])
+        return True
+
+    def apply(self, op: str, *inputs: str, **options: Any) -> str:
+        output = self.fresh(f"{inputs[0]}/{op}")
+        self.nodes.append(helper.make_node(op, inputs, [output], self.fresh(f"{output}_node"), **options))
+        return output
 
     def lower_integer(self, node: NodeProto, given: list[str]) -> bool:
         """ConvInteger or MatMulInteger, then Cast, then Mul by the product of the two scales, then perhaps a bias."""
@@ -163,7 +213,9 @@ class _Lowering:
             right, bias = given[1:4], given[4]
         else:
             left, right, bias = given[0:6:2], given[1:6:2], given[6]
-        inputs = [self.dequantise(*left), self.dequantise(*right, axis=-1)]
+        self.multiply(node, [self.dequantise(*left), self.dequantise(*right, axis=-1)], bias)
+
+    def multiply(self, node: NodeProto, inputs: list[str], bias: str) -> None:
         output = self.fresh(f"{node.output[0]}_unbiased") if bias else node.output[0]
         self.nodes.append(helper.make_node("MatMul", inputs, [output], node.name))
         if bias:
@@ -191,9 +243,8 @@ class _Lowering:
         return self.floats[inputs]
 
     def is_scalar(self, name: str) -> bool:
-        stored = next((t for t in self.model.graph.initializer[len(self.graph.initializers) :] if t.name == name), None)
-        value = self.graph.constant(name) if stored is None else numpy_helper.to_array(stored)
-        return value is None or value.size == 1
+        value = self.graph.constant(name)
+        return self.sizes.get(name, 1 if value is None else value.size) == 1
 
     def only_reader(self, node: NodeProto | None, op: str) -> NodeProto | None:
         if node is None or any(spec.name == node.output[0] for spec in self.graph.outputs):
@@ -203,6 +254,7 @@ class _Lowering:
 
     def store(self, name: str, value: Any) -> str:
         name = self.fresh(name)
+        self.sizes[name] = np.size(value)
         self.model.graph.initializer.append(numpy_helper.from_array(np.asarray(value), name))
         return name
 
@@ -211,6 +263,18 @@ class _Lowering:
             name += "_float"
         self.taken.add(name)
         return name
+
+
+def _is_per_channel(shape: tuple[int, ...], weights: tuple[int, ...]) -> bool:
+    """Whether a constant of this shape adds one value to each output channel of a convolution."""
+    wanted = (weights[0], *[1] * (len(weights) - 2))
+    return shape in (wanted, (1, *wanted))
+
+
+def _unpacked(packed: Array, rows: int, bits: int) -> Array:
+    """Codes that share bytes, the first in the lowest bits."""
+    shifts = np.arange(0, 8, bits, dtype=np.uint8)
+    return (packed.reshape(rows, -1, 1) >> shifts & np.uint8((1 << bits) - 1)).reshape(rows, -1)
 
 
 def _other(node: NodeProto, name: str) -> str:

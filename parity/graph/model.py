@@ -1,5 +1,6 @@
 """An indexed, read-only view of an ONNX model."""
 
+import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -24,6 +25,12 @@ FP16_MAX = 65504.0
 STANDARD_DOMAINS = ("", "ai.onnx")
 QUANTISERS = frozenset({"QuantizeLinear", "DequantizeLinear", "DynamicQuantizeLinear"})
 WEIGHTED = frozenset({"Conv", "ConvTranspose", "Gemm", "MatMul"})
+_QUANTISED_OPERATOR = re.compile(r"Q[A-Z]|DynamicQuantize|.*(Integer|NBits|Bnb4|FpQ4|Quantized)")
+
+
+def is_quantised_operator(op: str) -> bool:
+    """Whether it computes with integer codes, as QLinearConv, QAttention, MatMulInteger and MatMulNBits do."""
+    return op not in QUANTISERS and _QUANTISED_OPERATOR.match(op) is not None
 
 
 class Graph:
@@ -202,7 +209,7 @@ def _precision(graph: onnx.GraphProto) -> Precision:
     if stored & FP8_TYPES:
         return "fp8"
     operators = {node.op_type for node in graph.node}
-    if any(op in QUANTISERS or op.startswith("QLinear") or op.endswith("Integer") for op in operators):
+    if any(op in QUANTISERS or is_quantised_operator(op) for op in operators):
         return "int8"
     return "bf16" if TensorProto.BFLOAT16 in stored else "fp16" if TensorProto.FLOAT16 in stored else "fp32"
 

@@ -20,11 +20,13 @@ from msgspec import Struct
 from parity.graph.constants import changes_only_precision
 from parity.graph.fingerprints import Fingerprint, distances
 from parity.graph.model import WEIGHTED, Graph
+from parity.graph.quantisers import folded_activation, quantiser_of
 from parity.graph.units import Difference, Unit, as_consumed, signature, units
 
 _SAME_VALUES = 1e-3
 _SIMILAR = 0.3
 _CLEAR_LEAD = 2.0
+_BOUNDS = ("Relu", "Clip")
 MOVEMENT = frozenset({"Split", "Slice", "Gather", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Transpose"})
 """Exporters choose freely among these."""
 
@@ -43,10 +45,12 @@ class Pair(Struct):
     """The `tensor` of each pair that feeds it."""
     difference: Difference | None
     made: str
-    """In the target, as its operator makes it."""
+    """In the target, as it is made when nothing is rounded."""
     proven: bool
     """It is the reference's operator, written the same way, on inputs that are paired."""
     coarseness: float
+    activated: bool = False
+    """Its quantiser does the work of the reference's next node, a ReLU or ReLU6, whose output `reference` is."""
 
 
 def span_of(pairs: Mapping[str, Pair], last: Pair, compared: Container[str]) -> list[Pair]:
@@ -75,9 +79,10 @@ def pair_graphs(reference: Graph, target: Graph, fingerprints: Fingerprints) -> 
             matcher.twins.get(output),
             [consumed[source] for source in unit.sources if source in consumed],
             matcher.difference(unit, output),
-            output,
+            consumed[output] if output in matcher.activated else output,
             output in matcher.proven,
             0.0 if output in matcher.proven else unit.coarseness,
+            output in matcher.activated,
         )
         for unit in matcher.targets
         for output in filter(None, unit.outputs)
@@ -88,8 +93,9 @@ class _Matcher:
     def __init__(self, reference: Graph, target: Graph, fingerprints: Fingerprints) -> None:
         self.targets, self.references = units(target), units(reference)
         self.twins = {ours.name: theirs.name for ours, theirs in zip(target.inputs, reference.inputs, strict=False)}
-        if {spec.name for spec in target.inputs} == {spec.name for spec in reference.inputs}:
-            self.twins = {name: name for name in self.twins}
+        names = {spec.name for spec in target.inputs}, {spec.name for spec in reference.inputs}
+        if names[0] <= names[1] or names[1] <= names[0]:
+            self.twins = {name: name for name in names[0] & names[1]}
         self._taken = set(self.twins.values())
         self._maker = {output: unit for unit in self.references for output in unit.outputs}
         self._placed: dict[tuple[str, ...], list[Unit]] = defaultdict(list)
@@ -97,6 +103,9 @@ class _Matcher:
             self._placed[signature(unit.op, unit.sources)].append(unit)
         self._fingerprints = fingerprints
         self.proven: set[str] = set()
+        self.activated: dict[str, str] = {}
+        """For an output whose quantiser stands in for an activation, the reference's tensor before that."""
+        self._reference = reference
         self._ends = _ends(target), _ends(reference)
 
     def extend(self, *clues: Callable[[Unit], dict[str, str]]) -> None:
@@ -107,9 +116,24 @@ class _Matcher:
                 found = {ours: theirs for ours, theirs in clue(unit).items() if ours and ours not in self.twins}
                 self.twins |= found
                 self._taken.update(found.values())
+                for ours, theirs in found.items():
+                    if after := self._folded_activation(unit.graph, ours, theirs):
+                        self.twins[ours], self.activated[ours] = after, theirs
+                        self._taken.add(after)
+
+    def _folded_activation(self, target: Graph, ours: str, theirs: str) -> str | None:
+        """ONNX Runtime's quantiser deletes a ReLU whose work the range of the Q node does."""
+        after, users = self._reference.consumers.get(theirs, ()), target.consumers.get(ours, ())
+        if len(after) != 1 or after[0].op_type not in _BOUNDS or [user.op_type for user in users] != ["QuantizeLinear"]:
+            return None
+        quantiser = quantiser_of(target, users[0].output[0])
+        if quantiser is None or not folded_activation(target, quantiser, self._reference):
+            return None
+        kept = any(node.op_type in _BOUNDS for name in quantiser.outputs for node in target.consumers.get(name, ()))
+        return None if kept else after[0].output[0]
 
     def difference(self, unit: Unit, output: str) -> Difference | None:
-        twin = self._maker.get(self.twins.get(output, ""))
+        twin = self._maker.get(self.activated.get(output) or self.twins.get(output, ""))
         if twin is None or output in self.proven or twin.op != unit.op:
             return None
         return unit.difference(twin) or self._miswired(unit, twin)
@@ -120,9 +144,11 @@ class _Matcher:
         if not self._taken.issuperset((*read, *twin.sources)):
             return None
         if sorted(read) != sorted(twin.sources):
-            return Difference("unknown", f"it reads {', '.join(read)}; the reference reads {', '.join(twin.sources)}")
+            return Difference(
+                "changed-input", f"it reads {', '.join(read)}, but the reference reads {', '.join(twin.sources)}"
+            )
         same = signature(unit.op, read) == signature(twin.op, twin.sources)
-        return None if same else Difference("unknown", "it takes its inputs in another order than the reference")
+        return None if same else Difference("changed-input", "it takes its inputs in another order than the reference")
 
     def identical(self, unit: Unit) -> dict[str, str]:
         twin = next((other for other in self._in_place_of(unit) if unit.difference(other) is None), None)

@@ -1,7 +1,7 @@
 """A graph's operators with their precision taken away, so that two graphs' operators can be compared."""
 
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cache, cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,6 +13,7 @@ from parity.graph.nodes import attributes, reads
 
 _RESIZE_MODES = ("mode", "coordinate_transformation_mode", "nearest_mode")
 _COMMUTATIVE = ("Add", "Mul")
+_SHOWN_VALUES = 8
 _NEUTRAL = {"dilations": 1, "strides": 1, "pads": 0, "output_padding": 0}
 
 
@@ -21,6 +22,10 @@ class Difference(NamedTuple):
     text: str
     shift: tuple[float, ...] = ()
     """What it adds to each output channel, where a layer differs in its bias alone."""
+    distance: float = 0.0
+    """How far its weights are from the reference's, relative to those."""
+    rescaled: bool = False
+    """Its weights are the reference's times a positive factor for each input and each output channel."""
 
 
 @dataclass(eq=False)
@@ -57,16 +62,12 @@ class Unit:
         given = attributes(self.node)
         if self.node.op_type in WEIGHTED:
             given.pop("kernel_shape", None)
-        if defs.has(self.node.op_type, self.node.domain):
-            for name, schema in defs.get_schema(
-                self.node.op_type, self.graph.opset, self.node.domain
-            ).attributes.items():
-                default = helper.get_attribute_value(schema.default_value) if schema.default_value.type else None
-                if str(given.get(name)) == str(default.decode() if isinstance(default, bytes) else default):
-                    given.pop(name, None)
-        return {
-            name: str(value) for name, value in given.items() if name not in _NEUTRAL or set(value) != {_NEUTRAL[name]}
-        }
+        changed = {name: value for name, value in given.items() if str(value) != str(self._defaults.get(name))}
+        return {name: str(v) for name, v in changed.items() if name not in _NEUTRAL or set(v) != {_NEUTRAL[name]}}
+
+    @property
+    def _defaults(self) -> dict[str, Any]:
+        return _defaults(self.node.op_type, self.graph.opset, self.node.domain)
 
     def difference(self, reference: "Unit") -> Difference | None:
         """How this operator is written differently from `reference`, which is of the same type."""
@@ -74,27 +75,50 @@ class Unit:
             return Difference("train-mode", "it normalises with the batch's statistics, as in training")
         if self.settings != reference.settings:
             names = sorted({name for name, _ in self.settings.items() ^ reference.settings.items()})
-            ours, theirs = (
-                ", ".join(f"{name} {unit.settings.get(name, 'at its default')}" for name in names)
-                for unit in (self, reference)
+            text = "; ".join(
+                f"its {name} is {self.shown(name)}, but the reference's is {reference.shown(name)}" for name in names
             )
-            cause = "resize-mode" if self.node.op_type == "Resize" and set(names) & set(_RESIZE_MODES) else "unknown"
-            return Difference(cause, f"it has {ours}, where the reference has {theirs}")
-        if len(self.constants) != len(reference.constants):
-            return Difference("unknown", "it takes other constant inputs than the reference")
-        for mine, exact in zip(self.constants, reference.constants, strict=True):
+            resize = self.node.op_type == "Resize" and set(names) & set(_RESIZE_MODES)
+            return Difference("resize-mode" if resize else "changed-attribute", text)
+        ours, theirs = self._with_bias(reference), reference._with_bias(self)
+        if len(ours) != len(theirs):
+            return Difference(
+                "changed-constant", f"it takes {len(ours)} constants, but the reference takes {len(theirs)}"
+            )
+        for mine, exact in zip(ours, theirs, strict=True):
             if isinstance(mine, str) or isinstance(exact, str):
                 if not (isinstance(mine, str) and isinstance(exact, str) and mine == exact):
                     return Difference("unknown", "")
             elif not mine.holds(exact):
-                if not mine.is_float or mine.array.size != exact.array.size:
-                    return Difference("unknown", "its shape or index constants differ from the reference's")
-                if self.op in WEIGHTED and mine is not self.constants[0] and mine.array.squeeze().ndim <= 1:
-                    shift = tuple((mine.values.ravel() - exact.values.ravel()).tolist())
-                    text = f"its bias differs from the reference's by up to {np.abs(shift).max():.3g}"
-                    return Difference("weights", text, shift)
-                return Difference("weights", f"its constants differ from the reference's by {mine.distance(exact):.2%}")
+                return self._other_constant(mine, exact, mine is ours[0])
         return None
+
+    def _other_constant(self, mine: Stored, exact: Stored, first: bool) -> Difference:
+        weighted = self.op in WEIGHTED
+        if max(mine.array.size, exact.array.size) <= (1 if mine.is_float else _SHOWN_VALUES) and not weighted:
+            ours, theirs = (_shown(side.values.squeeze().tolist()) for side in (mine, exact))
+            return Difference("changed-constant", f"its constant is {ours}, but the reference's is {theirs}")
+        if not mine.is_float or mine.array.size != exact.array.size:
+            return Difference("changed-constant", "its shape or index constants differ from the reference's")
+        if weighted and not first and mine.array.squeeze().ndim <= 1:
+            shift = tuple((mine.values.ravel() - exact.values.ravel()).tolist())
+            return Difference(
+                "weights", f"its bias differs from the reference's by up to {np.abs(shift).max():.3g}", shift
+            )
+        distance = mine.distance(exact)
+        text = f"its weights differ from the reference's by {distance:.2%}"
+        return Difference("weights", text, (), distance, mine.rescales(exact, int(self.settings.get("group", 1))))
+
+    def _with_bias(self, other: "Unit") -> list[Stored | str]:
+        """Its constants, with zeros for a bias that only `other` has."""
+        if self.op in WEIGHTED and (len(self.constants), len(other.constants)) == (1, 2):
+            bias = other.constants[1]
+            return [*self.constants, bias if isinstance(bias, str) else Stored(np.zeros_like(bias.values))]
+        return self.constants
+
+    def shown(self, name: str) -> str:
+        """An attribute's value, as a message gives it."""
+        return _shown((self._defaults | attributes(self.node)).get(name, _NEUTRAL.get(name, "not set")))
 
     @property
     def coarseness(self) -> float:
@@ -109,6 +133,20 @@ class Unit:
         if isinstance(mine, str) or isinstance(exact, str) or mine.array.shape != exact.array.shape:
             return np.inf
         return mine.distance(exact)
+
+
+@cache
+def _defaults(op: str, opset: int, domain: str) -> dict[str, Any]:
+    schemas = defs.get_schema(op, opset, domain).attributes if defs.has(op, opset, domain) else {}
+    found = {name: helper.get_attribute_value(s.default_value) for name, s in schemas.items() if s.default_value.type}
+    return {name: value.decode() if isinstance(value, bytes) else value for name, value in found.items()}
+
+
+def _shown(value: Any) -> str:
+    """Attributes are stored as float32, whose last digits nobody wrote."""
+    if isinstance(value, list):
+        return f"[{', '.join(map(_shown, value))}]"
+    return f"{value:.6g}" if isinstance(value, float) else str(value)
 
 
 def units(graph: Graph) -> list[Unit]:

@@ -10,13 +10,13 @@ from pathlib import Path
 from typing import Any
 
 import msgspec
-import tomllib
 from msgspec import inspect
 
 from parity.core.case import Case
 from parity.core.errors import InputError, unknown
 from parity.families import FAMILIES
 from parity.families.base import Family, Settings
+from parity.io.salvage import salvaged
 from parity.io.text import read_text
 from parity.models.artifact import Artifact
 
@@ -101,9 +101,9 @@ class Job:
         """A setting even of an unusable case, whose run must still withdraw the last run's result."""
         with contextlib.suppress(InputError):
             return self.settings.get(key)
-        with contextlib.suppress(InputError, TypeError, AttributeError):
-            return merge(_anchored(read_case_file(Path(self.model)), Path(self.model).parent), self.options).get(key)
-        return self.options.get(key)
+        path = Path(self.model)
+        value = salvaged(path).get(key)
+        return self.options.get(key) or (_anchored({key: value}, path.parent)[key] if value else None)
 
 
 def _at_home(path: object) -> str:
@@ -122,8 +122,8 @@ def _default_model(images: str | None) -> str:
 
 def read_case_file(path: Path) -> Settings:
     try:
-        return tomllib.loads(read_text(path))
-    except tomllib.TOMLDecodeError as error:
+        return msgspec.toml.decode(read_text(path))
+    except msgspec.DecodeError as error:
         hint = "; write a Windows path in 'single quotes'" if "\\" in read_text(path) else ""
         raise InputError(f"{path}: not valid TOML ({error}){hint}") from error
 

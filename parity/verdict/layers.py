@@ -5,8 +5,9 @@ import numpy as np
 from parity.core.case import QUANTISED, Precision
 from parity.core.stats import Stats
 from parity.core.tensors import Tensors
+from parity.graph.adapted import adapted
 from parity.graph.attention import masked_scores
-from parity.graph.model import WEIGHTED
+from parity.graph.model import WEIGHTED, is_quantised_operator
 from parity.graph.pairing import Pair, span_of
 from parity.measure.layers.bias_shifts import BiasShifts
 from parity.measure.layers.reader import LayerReader
@@ -29,6 +30,8 @@ class LayerJudge:
         self._masked = masked_scores(reader.reference.graph)
         self._first: dict[str, Stats] = {}
         self._miswritten: set[str] = set()
+        self.adapted = adapted(reader.pairs) if precision in QUANTISED else set()
+        """Layers whose weights a quantiser changed on purpose. The target's drop judges them."""
         self.shifts = BiasShifts(reader.pairs)
 
     def learn(self, feeds: Tensors, first: dict[str, Stats]) -> None:
@@ -52,6 +55,8 @@ class LayerJudge:
         errors = reader.unrounded(feeds, self._first)
         for pair in doubtful:
             span = span_of(pairs, pair, compared)
+            if any(one.tensor in self.adapted or is_quantised_operator(one.op) for one in span):
+                continue  # No float form of it is known, against which its own rounding could be told from a fault.
             near = [*span, *(pairs[source] for source in pair.sources if pair.op == "Add" and pair.difference)]
             least = limits.FLOOR[self.precision] if pair.difference and pair.difference.text else _REWRITTEN_ERROR
             least = _REWRITTEN_WEIGHTED_ERROR if any(one.op in WEIGHTED for one in near) else least
@@ -74,6 +79,8 @@ class LayerJudge:
             return False
         if isolated and stats.actual_nonfinite and not stats.reference_nonfinite:
             return True
+        if pair.tensor in self.adapted:
+            return False
         cause = pair.difference.cause if pair.difference and pair.difference.text else None
         if self.precision in QUANTISED and pair.difference and pair.difference.shift:
             return self.shifts.is_wrong(pair)

@@ -74,7 +74,7 @@ def test_an_activation_that_was_left_out(model, options, tmp_path):
     node = last(model, "Sigmoid")
     node.op_type = "Identity"
     (finding,) = api.run(onnx=saved(model, tmp_path), **options).findings
-    assert f"the reference has {node.name}," in finding.message
+    assert (finding.layer, finding.cause) == (node.name, "missing-node")
 
 
 def test_a_node_with_two_readers_is_named_once(model, blamed):

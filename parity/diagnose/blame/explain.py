@@ -7,6 +7,7 @@ import torch
 
 from parity.core.case import QUANTISED
 from parity.core.results import Finding
+from parity.core.words import plural
 from parity.diagnose.blame.ablation import Score
 from parity.diagnose.blame.search import MATERIAL, Culprit, CulpritSearch
 from parity.diagnose.blame.sites import Mode, Site, State, origin
@@ -24,13 +25,14 @@ _CAUSES = {
     "": ("sensitive-layer", "Keep {what} in {wide}."),
 }
 _GROUPS = {
-    "clipped": "{count} scales cut off the largest values",
-    "oversize": "{count} scales are far wider than their values",
-    "shared": "{count} scales each hold ranges that are far apart",
+    "clipped": "{count} scales are too small, and cut off the largest values",
+    "oversize": "{count} scales are far too large for their values",
+    "shared": "{count} scales each serve both large and very small values",
     "misfit": "the weights of {count} layers are not the reference's",
     "per-tensor": "the weights of {count} layers have one scale for all their channels",
     "tail": "{count} tensors after the last learned layers are quantised",
 }
+_VISIBLE_DROP = 0.005
 LEADS = 0.3
 """A group is named after a member that does this share of its harm, and more than equal members' errors would."""
 
@@ -43,13 +45,13 @@ def explain(search: CulpritSearch, culprit: Culprit) -> Finding:
     cause, fix = _CAUSES[kind]
     others = len(suspect.sites) - 1
     if suspect.group in _GROUPS:
-        text = _GROUPS[kind].format(count=others + 1) + (", this one worst" if site else "")
+        text = _GROUPS[kind].format(count=others + 1) + (", and this layer does the most harm" if site else "")
         cause = "unknown" if kind == "oversize" else cause
     else:
         assert site is not None
         text = symptom.text if symptom else _plain(site, search.readings[site].relative_error)
         if others:
-            text += f", and {others} more {'overflow with it' if kind == 'overflow' else 'scales do not fit'}"
+            text += f"; {plural(others, 'more tensor')} must be fixed with it"
     layer = site.layer if site else None
     if site and kind == "shared" and search.readings[site].parts:
         joiner = origin(graph, site.tensor, through_movers=True)
@@ -63,6 +65,9 @@ def explain(search: CulpritSearch, culprit: Culprit) -> Finding:
         "loss_before": culprit.before.loss,
         "loss_after": culprit.after.loss,
         "recovered": culprit.before.loss - culprit.after.loss,
+        "drop_before": search.ablation.drop(search.ablation.without(culprit.earlier)),
+        "drop_after": search.ablation.drop(search.ablation.without([*culprit.earlier, *suspect.sites])),
+        "inputs": search.ablation.used,
     }
     if site:
         evidence |= _details(search, site)
@@ -70,7 +75,7 @@ def explain(search: CulpritSearch, culprit: Culprit) -> Finding:
         evidence |= _split(search, site)
         if not kind and evidence["loss_clipping_only"] > max(2 * evidence["loss_rounding_only"], MATERIAL):
             (cause, fix), text = _CAUSES["clipped"], "its scale cuts off the few large values that matter"
-    message = f"{text}; {_recovery(search, culprit)}"
+    message = f"{text}. {_recovery(search, culprit, evidence['drop_before'], evidence['drop_after'])}"
     fix = fix.format(what=what, wide="FP32" if site and site.dtype else "float")
     return _finding(layer, cause, message, fix, evidence)
 
@@ -91,16 +96,22 @@ def _plain(site: Site, error: float) -> str:
     name = {torch.float16: "FP16", torch.bfloat16: "BF16"}.get(site.dtype)  # type: ignore[arg-type]
     what = "weights" if site.weights else "output"
     how = f"rounding its {what} to {name}" if name else f"quantising its {what}"
-    return f"{how} makes an error of {error:.2%}, to which the results are sensitive"
+    return f"{how} makes an error of {error:.2%}, and the results are sensitive to it"
 
 
-def _recovery(search: CulpritSearch, culprit: Culprit) -> str:
-    unit, before, after = search.ablation.pipeline.unit, culprit.before.loss, culprit.after.loss
-    it = "it" if len(culprit.suspect.sites) == 1 else "them"
+def _recovery(search: CulpritSearch, culprit: Culprit, drop_before: float, drop_after: float) -> str:
+    """What the culprit costs, as a sentence."""
+    ablation, before, after = search.ablation, culprit.before.loss, culprit.after.loss
+    unit, on = ablation.pipeline.unit, f"On {plural(ablation.used, 'input')}"
     if after > before - MATERIAL / 2:
-        return f"alone, that costs {culprit.alone.loss:.0%} of the {unit}, but other losses hide its undoing"
-    also = "" if culprit.before is search.target else " as well"
-    return f"undoing {it}{also} takes the loss in {unit} from {before:.0%} to {after:.0%}"
+        return (
+            f"{on}, this alone changes the {unit} by {culprit.alone.loss:.0%}. "
+            "Other layers do harm too, so a fix of this one is not enough"
+        )
+    fix = f"{on}, fixing this{' as well' if culprit.earlier else ''} lowers"
+    if ablation.figure and drop_before - drop_after >= _VISIBLE_DROP:
+        return f"{fix} the estimated drop in {ablation.figure} from {drop_before:.3f} to {drop_after:.3f}"
+    return f"{fix} the change in the {unit} from {before:.0%} to {after:.0%}"
 
 
 def _details(search: CulpritSearch, site: Site) -> dict[str, Any]:
@@ -136,10 +147,10 @@ def spread_thin(search: CulpritSearch) -> Finding:
     }
     layers = {site.layer for site in live}
     message = (
-        f"{'the remaining' if search.undone else 'the'} loss of {search.left.loss:.0%} in {ablation.pipeline.unit} is "
-        f"spread thin over {len(layers)} layers, with no culprit; "
-        f"alone, the weights cost {scores['weights'].loss:.0%}, "
-        f"rounding activations {scores['rounding'].loss:.0%} and clipping them {scores['clipping'].loss:.0%}"
+        f"the {ablation.pipeline.unit} {'still ' if search.undone else ''}differ by {search.left.loss:.0%}, from small "
+        f"errors that are spread thin over {len(layers)} layers. Taken alone, rounding the weights changes them by "
+        f"{scores['weights'].loss:.0%}, rounding the activations by {scores['rounding'].loss:.0%}, and clipping the "
+        f"activations by {scores['clipping'].loss:.0%}"
     )
     worst = max(scores, key=lambda name: scores[name].distortion)
     fix = "Use a wider precision."
@@ -147,6 +158,20 @@ def spread_thin(search: CulpritSearch) -> Finding:
         fix = "Run `parity repair` to find the fewest layers to keep in float."
     evidence = {"loss": search.left.loss} | {f"loss_{name}_only": score.loss for name, score in scores.items()}
     return _finding(None, "clipping" if worst == "clipping" else "unknown", message, fix, evidence)
+
+
+def other_weights(search: CulpritSearch) -> Finding:
+    """For a target that loses as much without its rounding, because its weights are not the reference's."""
+    ablation, layers = search.ablation, search.ablation.other_weights
+    message = (
+        f"the weights of {plural(len(layers), 'layer')}, from this one on, are not the reference's. Even with float "
+        f"activations, the {ablation.pipeline.unit} differ by {search.clean.loss:.0%}"
+    )
+    fix = (
+        "Quantise the reference's checkpoint. If the model was trained further, measure it with `parity gate --labels`."
+    )
+    evidence = {"layers": layers, "symptom": "misfit", "loss_alone": search.clean.loss}
+    return _finding(layers[0], "weights", message, fix, evidence)
 
 
 def _finding(layer: str | None, cause: str, message: str, fix: str, evidence: dict[str, Any]) -> Finding:

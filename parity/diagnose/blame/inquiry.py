@@ -10,8 +10,8 @@ import torch
 from parity.core.results import Finding
 from parity.core.tensors import Sample, Trace
 from parity.diagnose.blame.ablation import Ablation
-from parity.diagnose.blame.explain import explain, spread_thin
-from parity.diagnose.blame.search import MATERIAL, CulpritSearch
+from parity.diagnose.blame.explain import explain, other_weights, spread_thin
+from parity.diagnose.blame.search import MATERIAL, Culprit, CulpritSearch
 from parity.diagnose.blame.sites import Site
 from parity.diagnose.blame.survey import Reading, survey
 from parity.diagnose.blame.symptoms import symptoms
@@ -41,11 +41,28 @@ def blame(
 
 def blame_on(ablation: Ablation, failed: bool = False) -> Blame:
     """`failed` says that the loss is known to be too high, so that even a usual one needs an account."""
-    readings = survey(ablation)
-    search = CulpritSearch(ablation, readings, symptoms(ablation, readings), failed)
-    findings = [explain(search, culprit) for culprit in search.run()]
-    if (search.left.loss > search.usual or (failed and not findings)) and search.clean.loss < search.left.loss / 2:
-        findings.append(spread_thin(search))
+    for whole in ablation.rounds():
+        readings = survey(ablation)
+        search = CulpritSearch(ablation, readings, symptoms(ablation, readings), failed)
+        if whole or search.has_lead:
+            culprits = search.run()
+            if whole or _is_clear(search, culprits):
+                return _blame(search, culprits, failed)
+    raise AssertionError("the last round has every case")
+
+
+def _is_clear(search: CulpritSearch, culprits: list[Culprit]) -> bool:
+    """Whether culprits with symptoms did most of the harm, so that more cases would not change the answer."""
+    recovered = search.harm(search.left) <= search.harm(search.target) / 2
+    return bool(culprits) and recovered and search.left.loss <= search.target.loss - 3 * MATERIAL
+
+
+def _blame(search: CulpritSearch, culprits: list[Culprit], failed: bool) -> Blame:
+    readings, findings = search.readings, [explain(search, culprit) for culprit in culprits]
+    if search.clean.loss >= max(search.left.loss / 2, MATERIAL):
+        findings += [other_weights(search)] if failed and search.ablation.other_weights else []
+    elif search.ablation.whole and (search.left.loss > search.usual or (failed and not findings)):
+        findings += [spread_thin(search)] if search.clean.loss < search.left.loss / 2 else []
     impact: dict[str, float] = defaultdict(float)
     for site, reading in readings.items():
         impact[site.layer] += reading.impact
@@ -56,7 +73,7 @@ def _notes(search: CulpritSearch) -> list[str]:
     ablation, notes = search.ablation, []
     if search.clean.loss >= MATERIAL:
         notes.append(
-            f"with its rounding undone the graph still loses {search.clean.loss:.0%} of the {ablation.pipeline.unit}"
+            f"even with all its layers in float, its {ablation.pipeline.unit} differ by {search.clean.loss:.0%}"
         )
     if ablation.unpaired:
         notes.append(
@@ -73,4 +90,4 @@ def _headroom(readings: dict[Site, Reading]) -> list[str]:
     peaks = {s.layer: r.peak for s, r in readings.items() if s.kind == "rounding" and s.dtype == torch.float16}
     nearest = sorted((name for name, peak in peaks.items() if 0 < peak <= largest), key=lambda name: -peaks[name])[:3]
     listed = ", ".join(f"{name} {math.floor(10 * largest / peaks[name]) / 10:,g}x" for name in nearest)
-    return [f"least FP16 headroom among the tensors that fit: {listed}"] if nearest else []
+    return [f"these layers have the least headroom before they overflow FP16: {listed}"] if nearest else []

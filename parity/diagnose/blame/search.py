@@ -1,7 +1,7 @@
 """From leads to culprits: try each suspect alone in the float model, undo the worst in the target, and repeat."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 from parity.diagnose.blame.ablation import Ablation, Score
@@ -47,6 +47,8 @@ class Culprit:
     before: Score
     after: Score
     """With it and every earlier culprit undone."""
+    earlier: tuple[Site, ...] = ()
+    """The sites that are undone in `before`."""
 
 
 def convicts(alone: Score, target: Score, clean: Score, marks: Sequence[Symptom | None] = (None,)) -> bool:
@@ -72,7 +74,7 @@ class CulpritSearch:
         self.undone: list[Site] = []
         self.tried: set[Site] = set()
         """Each site that has been switched on alone."""
-        self.target, self.clean = ablation.evaluate([ablation.without()])[0], ablation.evaluate([{}])[0]
+        self.target, self.clean = self._undone(), ablation.evaluate([{}])[0]
         self.left = self.target
 
     @property
@@ -80,18 +82,27 @@ class CulpritSearch:
         """Until the target is known to be at fault, allow for a sound model on unlucky images."""
         return USUAL.get(self.ablation.graph.precision, MATERIAL) * (1 if self.failed or self.undone else 1.5)
 
+    @property
+    def has_lead(self) -> bool:
+        """Whether a scale or tensor is visibly at fault, or the loss is far above what a sound model shows."""
+        return any(mark.gross for mark in self.symptoms.values()) or self.target.loss > 2 * self.usual
+
     def run(self) -> list[Culprit]:
         culprits: list[Culprit] = []
         while len(culprits) < MOST_CULPRITS and self.left.loss - self.clean.loss >= MATERIAL:
             if (culprit := self._next()) is None:
                 break
-            culprits.append(culprit)
+            culprits.append(replace(culprit, earlier=tuple(self.undone)))
             self.undone += culprit.suspect.sites
             self.left = culprit.after
         return culprits
 
     def harm(self, score: Score) -> float:
         return score.distortion - self.clean.distortion
+
+    def _undone(self, *sites: Site) -> Score:
+        """The target with these sites undone, and the culprits so far."""
+        return self.ablation.evaluate([self.ablation.without([*self.undone, *sites])], with_drop=True)[0]
 
     def _next(self) -> Culprit | None:
         singles, groups = self._shortlist(), self._groups()
@@ -109,19 +120,19 @@ class CulpritSearch:
         lesser = [s for s in lesser if self.left.loss > self.usual or s.sites[0] in self.symptoms]
         lesser = sorted(lesser, key=lambda s: -alone[s].distortion)[:2]
         states = [self.ablation.without([*self.undone, *suspect.sites]) for suspect in lesser]
-        scores = self.ablation.evaluate([self.ablation.without(self.undone), *states])[1:]
+        scores = self.ablation.evaluate([self.ablation.without(self.undone), *states], with_drop=True)[1:]
         for suspect, after in sorted(zip(lesser, scores, strict=True), key=lambda pair: pair[1].distortion):
             if self.harm(after) <= (1 - RECOVERS) * left and after.loss <= self.left.loss - MATERIAL / 2:
                 return Culprit(suspect, alone[suspect], self.left, after)
-        return self._bisect() if self.left.loss > 2 * self.usual else None
+        return self._bisect() if self.ablation.whole and self.left.loss > 2 * self.usual else None
 
     def _undo(self, suspect: Suspect, alone: Score) -> Culprit:
-        (after,) = self.ablation.evaluate([self.ablation.without([*self.undone, *suspect.sites])])
+        after = self._undone(*suspect.sites)
         shared = [site for site, mark in self.symptoms.items() if mark.kind == "shared" and site not in self.undone]
         if not suspect.group and suspect.sites[0] in shared and self.harm(after) > self.harm(self.left) * DOMINANT:
             # Values that are joined once are often joined, and quantised, again.
             suspect = Suspect(tuple(dict.fromkeys([*suspect.sites, *shared])))
-            (after,) = self.ablation.evaluate([self.ablation.without([*self.undone, *suspect.sites])])
+            after = self._undone(*suspect.sites)
         return Culprit(suspect, alone, self.left, after)
 
     def _bisect(self) -> Culprit | None:
@@ -140,7 +151,8 @@ class CulpritSearch:
         live = [site for site in self.ranked if site not in self.undone]
         marked = [site for site in live if site in self.symptoms]
         chosen = marked[: SHORTLIST - 1] + sorted(marked, key=lambda s: -self.readings[s].relative_error)[:2]
-        if self.left.loss > self.usual or not self.undone:
+        # A few cases cannot show that a layer with no symptom is the sensitive one.
+        if self.ablation.whole and (self.left.loss > self.usual or not self.undone):
             chosen += live[: SHORTLIST - bool(self.undone)]
             chosen += sorted(live, key=lambda site: -self.readings[site].relative_error)[:1]
         return [Suspect((site,)) for site in dict.fromkeys(chosen)]

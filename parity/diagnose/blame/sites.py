@@ -48,6 +48,10 @@ class Site:
     """The operators that read the quantised value."""
     dtype: torch.dtype | None = None
     """The half type that it rounds to."""
+    steps: dict[int, float] = field(default_factory=dict)
+    """For each of `weights` that is quantised, the norm of an error of one step in every value."""
+    borrowed: bool = False
+    """The float weights are the reference's, since the file holds none."""
 
     def __repr__(self) -> str:
         return f"<{self.kind} {self.layer}>"

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from parity.core.progress import track
-from parity.diagnose.blame.ablation import Ablation, Score, with_arguments
+from parity.diagnose.blame.ablation import Ablation, with_arguments
 from parity.diagnose.blame.sites import Site
 from parity.graph.model import Graph
 from parity.graph.replay import Function, strict_fp32
@@ -57,19 +57,18 @@ class Reading:
 def survey(ablation: Ablation, gradients: bool = True) -> dict[Site, Reading]:
     """Read every site. With `gradients`, estimate the impacts too."""
     readings = {site: Reading() for site in ablation.sites}
-    clean = Score()
     parts = {site: joined(ablation.replay.graph, site.tensor) for site in ablation.sites if site.kind == "activation"}
-    generator = torch.Generator().manual_seed(0)
-    for index in track("Ranking layers", range(len(ablation.cases))):
-        one = _Pass(ablation, gradients, parts)
-        with torch.inference_mode(False), torch.set_grad_enabled(gradients):
-            outputs = one.forward(ablation.feeds[index])
-            if gradients:
-                one.backward(outputs, generator)
-        with torch.no_grad():
-            ablation.add(clean, index, outputs)
-        one.collect(readings)
-    ablation.remember({}, clean)
+    for index in track("Ranking layers", range(ablation.used)):
+        if (index, gradients) not in ablation.surveyed:
+            one = ablation.surveyed[index, gradients] = _Pass(ablation, gradients, parts)
+            with torch.inference_mode(False), torch.set_grad_enabled(gradients):
+                outputs = one.forward(ablation.feeds[index])
+                if gradients:
+                    one.backward(outputs, torch.Generator().manual_seed(index))
+            with torch.no_grad():
+                ablation.remember_float(index, outputs)
+            del outputs  # They hold every activation of the pass.
+        ablation.surveyed[index, gradients].collect(readings)
     if gradients and _has_blind_sites(ablation):
         for reading, impact in zip(readings.values(), sweep(ablation), strict=True):
             reading.impact = impact * impact
@@ -134,7 +133,7 @@ class _Pass:
                 return None
             site, hook = hooks[name]
             plain = value.detach()
-            return self._watch(site, value, _error(hook(plain, "both"), plain))
+            return self._watch(site, value, _error(site, hook(plain, "both"), plain))
 
         patches = {site.layer: partial(self._weighted, site) for site in self.ablation.sites if site.weights}
         return list(self.ablation.bind_outputs(replay.run(feeds, visit, patches)).values())
@@ -143,11 +142,13 @@ class _Pass:
         """A weight's error is read at the layer's output, which spares the backward pass the weights' gradients."""
         function: Function = self.ablation.replay.steps[site.layer].function
         value = with_arguments(function, {i: weight for i, (weight, _) in site.weights.items()})(*arguments)
+        if not self.gradients:  # The checks of weights need no reading.
+            return value
         with torch.no_grad():
             held = function(*arguments)
         if not isinstance(value, Tensor):
             value, held = value[0], held[0]
-        return self._watch(site, value, _error(held, value.detach()))
+        return self._watch(site, value, _error(site, held, value.detach()))
 
     def _watch(self, site: Site, value: Tensor, error: Tensor) -> Tensor:
         plain = value.detach()
@@ -199,9 +200,9 @@ def _ranges(x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     return lows.amin(), highs.amax(), torch.maximum(-lows, highs).median()
 
 
-def _error(held: Tensor, value: Tensor) -> Tensor:
+def _error(site: Site, held: Tensor, value: Tensor) -> Tensor:
     """An attention mask's infinity, held as infinity, is no error."""
-    return (held - value).masked_fill_(held == value, 0)
+    return held - value if site.kind == "activation" else (held - value).masked_fill_(held == value, 0)
 
 
 def _dot(a: Tensor, b: Tensor) -> Tensor:

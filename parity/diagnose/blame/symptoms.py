@@ -20,6 +20,7 @@ OVERSIZE = 6.0
 """A range this many times too wide is suspect. A few images alone leave a sound range up to about 4 times too wide."""
 FEW_STEPS = 4.0
 FAR_APART = 32.0
+_REAL_SHARE = 0.25
 HEADROOM = 1.25
 """What calibration on more images than were seen here would add to a range."""
 
@@ -58,7 +59,7 @@ def _activation(graph: Graph, site: Site, reading: Reading) -> Symptom | None:
     if quantiser is None or quantiser.scale is None:
         return None
     if not quantiser.scale.max() < 1e20:
-        return Symptom("shared", f"its scale is {quantiser.scale.max():.3g}, stretched to hold a mask's fill value")
+        return Symptom("shared", f"a mask's fill value has made its scale {quantiser.scale.max():.3g}")
     if quantiser.range is None or not 0 < reading.peak < math.inf:
         return None
     if mismatched(graph, quantiser):
@@ -67,7 +68,7 @@ def _activation(graph: Graph, site: Site, reading: Reading) -> Symptom | None:
     if not high > low:
         return Symptom("mismatch", f"its scale is {step:g}, and a scale must be positive")
     maker = origin(graph, site.tensor, through_movers=True)
-    holds = f"holds {low:.4g} to {high:.4g}, but the values span {reading.low:.4g} to {reading.high:.4g}"
+    holds = f"covers {low:.4g} to {high:.4g}, but the values run from {reading.low:.4g} to {reading.high:.4g}"
     needed = max(reading.high / high if high > 0 else 0, reading.low / low if low < 0 else 0)
     outside = max(reading.high - high, low - reading.low)
     oversize = max(-low, high) / reading.peak
@@ -83,20 +84,25 @@ def _activation(graph: Graph, site: Site, reading: Reading) -> Symptom | None:
     if parts and parts[0] < FEW_STEPS * step and parts[-1] >= FAR_APART * parts[0]:
         return Symptom(
             "shared",
-            f"it joins values up to {parts[-1]:.4g} and values up to {parts[0]:.3g} on one scale of {step:.4g}, "
-            f"so the smaller span {parts[0] / step:.1f} steps",
+            f"it joins values up to {parts[-1]:.4g} with values up to {parts[0]:.3g}, and both are rounded to "
+            f"multiples of {step:.4g}, which leaves the small values {_levels(parts[0] / step)}",
         )
     if oversize >= OVERSIZE:
-        text = f"its output's scale is {oversize:.0f} times too wide: it {holds}"
+        text = f"its output's scale is {oversize:,.0f} times too large: it {holds}"
         return Symptom("oversize", text, 2 * HEADROOM / oversize)
     sparse = maker is not None and maker.op_type in ("Sigmoid", "Softmax")
     if 0 < reading.typical < 2 * step and reading.peak >= FAR_APART * reading.typical and not sparse:
         return Symptom(
             "shared",
-            f"a few channels reach {reading.peak:.4g} while half stay under {reading.typical:.3g}, "
-            f"on one scale of {step:.4g}",
+            f"a few of its channels reach {reading.peak:.4g} while half stay under {reading.typical:.3g}, and all are "
+            f"rounded to multiples of {step:.4g}, which leaves the small values {_levels(reading.typical / step)}",
         )
     return None
+
+
+def _levels(steps: float) -> str:
+    """What is left of values that reach this many quantisation steps."""
+    return "all at zero" if steps < 0.5 else f"only {round(steps) + 1} levels"
 
 
 def _weight(graph: Graph, site: Site, reading: Reading) -> Symptom | None:
@@ -120,8 +126,17 @@ def _weight(graph: Graph, site: Site, reading: Reading) -> Symptom | None:
         return None
     peaks = value.abs().movedim(quantiser.axis or 0, 0).flatten(1).amax(1).cpu().numpy()
     used = peaks / np.maximum(-quantiser.range[0], quantiser.range[1])
-    if 0 < (fullest := float(used.max() if quantiser.axis is None else used[used > 0].min(initial=1))) < 1 / OVERSIZE:
-        return Symptom("oversize", f"a scale of its weights is {1 / fullest:.0f} times too wide")
+    if quantiser.axis is None:
+        fullest = float(used.max())
+    else:
+        # Quantisers give a dead channel any scale. It counts only if a real share of the error lies in it.
+        errors = (held - value).movedim(quantiser.axis, 0).flatten(1).square().sum(1).cpu().numpy()
+        errors_if_wide = np.where(used < 1 / OVERSIZE, errors, 0)
+        fullest = float(used[errors_if_wide.argmax()]) if errors_if_wide.sum() > _REAL_SHARE * errors.sum() else 1
+    if 0 < fullest < 1 / OVERSIZE:
+        return Symptom("oversize", f"a scale of its weights is {1 / fullest:,.0f} times too large for them")
     if quantiser.axis is None and (narrow := float(np.median(peaks / quantiser.scale))) < 2 * FEW_STEPS:
-        return Symptom("shared", f"all its weights share one scale, on which half the channels span {narrow:.1f} steps")
+        return Symptom(
+            "shared", f"all its weights share one scale, which leaves half of its channels {_levels(narrow)}"
+        )
     return None

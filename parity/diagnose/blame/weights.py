@@ -2,15 +2,17 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from functools import cached_property
 
+import numpy as np
 import torch
 from onnx import NodeProto
 from torch import Tensor
 
 from parity.diagnose.blame.sites import Hook, Mode, Site
-from parity.graph.model import Graph
+from parity.graph.constants import stored
+from parity.graph.model import WEIGHTED, Graph
 from parity.graph.quantisers import Quantiser, quantiser_behind
 from parity.graph.replay import Replay
 from parity.graph.replay.numbers import HALVES
@@ -51,10 +53,16 @@ def weight_sites(graph: Graph, replay: Replay, reference: Graph) -> tuple[list[S
             value = replay.constants.get(quantiser.source or "") if quantiser else None
             if value is None:
                 twin, value = pairing.find(node, position, held, quantiser, twin)
+                site.borrowed |= position == narrow[0]
             if value is None and position == narrow[0] and held.numel() > 1:
                 unpaired.append(name)
             if value is not None and not torch.equal(value, held):
                 site.weights[position] = (value.to(replay.device), _hook(step.arguments[position], quantiser))
+                step_sizes = quantiser.scale if quantiser else None
+                if step_sizes is None and (kept := stored(graph, node.input[position])):
+                    step_sizes = np.asarray(kept.absolute)
+                if step_sizes is not None:
+                    site.steps[position] = math.sqrt(value.numel() * float(np.mean(np.square(step_sizes))))
         if site.weights:
             sites.append(site)
     return sites, unpaired
@@ -62,16 +70,25 @@ def weight_sites(graph: Graph, replay: Replay, reference: Graph) -> tuple[list[S
 
 def misfit(site: Site) -> bool:
     """Whether a layer's constants are further from their float values than rounding and clipping can take them."""
-    for index, (value, hook) in enumerate(site.weights.values()):
-        held, quantiser = hook(value, "both"), site.quantiser
-        allowed = 0.05 * float(value.norm())
-        if index == 0 and quantiser is not None and quantiser.scale is not None:
-            allowed += math.sqrt(value.numel() * float((quantiser.scale**2).mean()))
-        elif quantiser is not None and value.ndim != 1:
+    for index, (position, (value, hook)) in enumerate(site.weights.items()):
+        if index and site.quantiser is not None and value.ndim != 1:
             continue
+        held, allowed = hook(value, "both"), 0.05 * float(value.norm()) + site.steps.get(position, 0.0)
         if held.isfinite().all() and float((held - hook(value, "clipping")).norm()) > allowed + 1e-3:
             return True
     return False
+
+
+def has_other_weights(replay: Replay, sites: Sequence[Site], unpaired: Sequence[str], reference: Graph) -> list[str]:
+    """The weighted layers whose weights, with all rounding undone that can be, are not the reference's."""
+    pairing, floats = _Pairing(reference), {site.layer: site.weights for site in sites if site.weights}
+    found = []
+    for name, step in replay.steps.items():
+        if step.active and replay.graph.by_name[name].op_type in WEIGHTED and len(step.arguments) > 1:
+            value = floats[name][1][0] if 1 in floats.get(name, ()) else step.arguments[1]
+            if isinstance(value, Tensor) and (name in unpaired or not pairing.has(value.cpu())):
+                found.append(name)
+    return found
 
 
 def _is_narrow(graph: Graph, tensor: str) -> bool:
@@ -119,6 +136,11 @@ class _Pairing:
                 yield position, value
                 if value.ndim == 2:  # Gemm and MatMul store the same layer turned.
                     yield position, value.T
+
+    def has(self, value: Tensor) -> bool:
+        sample = _sample(value)
+        others = (_sample(other) for _, other in self._by_shape[value.shape])
+        return any((other - sample).norm() <= 1e-3 * sample.norm() for other in others)
 
     def find(
         self, node: NodeProto, position: int, held: Tensor, quantiser: Quantiser | None, twin: NodeProto | None

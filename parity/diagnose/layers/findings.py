@@ -1,11 +1,13 @@
 """From layers that are themselves wrong to findings."""
 
 from collections import defaultdict
+from collections.abc import Container
 
 from parity.core.results import Finding, Layer
 from parity.diagnose.layers.table import LayerTable
+from parity.graph.changes import Change, Changes
 from parity.graph.model import FP16_MAX
-from parity.graph.pairing import MOVEMENT, Pair, span_of
+from parity.graph.pairing import MOVEMENT, span_of
 from parity.verdict.limits import finite_error
 
 _LISTED = 3
@@ -16,7 +18,13 @@ _FIXES = {
     "resize-mode": "Give the Resize node the reference's mode, or export again at opset 13 or later.",
     "train-mode": "Call model.eval() before exporting.",
     "fp16-overflow": "Keep this layer, and those after it until the values are small again, in FP32; or use BF16.",
-    "unknown": "Compare this layer's dump with the reference's, and try running it in FP32.",
+    "changed-attribute": "Give this node the reference's value. Check the configuration that it was exported with.",
+    "changed-constant": "Give this node the reference's constant. Check the configuration that it was exported with.",
+    "changed-operator": "Use the reference's operator here. Check the exporter's and the optimiser's approximations.",
+    "changed-input": "Connect this node's inputs as the reference does.",
+    "missing-node": "Export again with all the model's inputs, and check any step that removes or fuses nodes.",
+    "added-node": "Remove this node, or add the same step to the reference.",
+    "unknown": "Compare this layer's dump with the reference's.",
 }
 
 
@@ -24,15 +32,18 @@ def layer_findings(target: str, table: LayerTable) -> list[Finding]:
     """In the order of the network."""
     order = {layer.tensor: index for index, layer in enumerate(table.layers)}
     by_cause: dict[str, list[tuple[int, Finding]]] = defaultdict(list)
-    named = set()
-    for layer in table.layers:
-        if layer.wrong and (finding := _finding(target, table, layer, set(order))).layer not in named:
+    named: set[str | None] = set()
+    if not (wrong := [layer for layer in table.layers if layer.wrong]):
+        return []
+    changes = Changes(table.reader.reference.graph, table.reader.graph, {table.pairs[t].reference for t in order})
+    for layer in wrong:
+        if (finding := _finding(target, table, layer, order, changes)).layer not in named:
             named.add(finding.layer)  # A node that nothing pairs shows in each of its readers.
             by_cause[finding.cause].append((order[layer.tensor], finding))
     kept = []
     for found in by_cause.values():
         if len(found) > _LISTED:
-            found[0][1].message += f"; it is the first of {len(found)} such layers"
+            found[0][1].message += f". It is the first of {len(found)} layers with this cause"
             found[0][1].evidence["layers"] = [finding.layer for _, finding in found]
         kept += found[:1] if len(found) > _LISTED else found
     return [finding for _, finding in sorted(kept, key=lambda entry: entry[0])]
@@ -48,49 +59,42 @@ def added_findings(target: str, table: LayerTable, problem: str) -> list[Finding
         if pair.reference is None and pair.sources and past.issuperset(pair.sources):
             if pair.op not in MOVEMENT:
                 message = f"this {pair.op} changes what the reference gives as its output: {problem}"
-                return [Finding(target=target, stage="engine", layer=pair.node, message=message, fix="Remove it.")]
+                cause, fix = "added-node", _FIXES["added-node"]
+                return [Finding(target=target, stage="engine", layer=pair.node, cause=cause, message=message, fix=fix)]
             past.add(pair.tensor)
     return []
 
 
-def _finding(target: str, table: LayerTable, layer: Layer, compared: set[str]) -> Finding:
+def _finding(target: str, table: LayerTable, layer: Layer, compared: Container[str], changes: Changes) -> Finding:
     stats = layer.isolated or layer.accumulated
     assert stats is not None
     span = span_of(table.pairs, table.pairs[layer.tensor], compared)
     # Between two compared tensors, the fault is where the graph is written differently, if anywhere.
     rewritten = next((pair for pair in span if pair.difference and pair.difference.text), None)
-    stranger = next((pair for pair in span if pair.reference is None), None)
-    culprit = rewritten or stranger or span[-1]
-    cause, error = "unknown", f"off by {_share(finite_error(stats))} given right inputs"
-    if not layer.isolated:
-        error = f"off by {_share(finite_error(stats))}"
-    elif layer.limit and layer.limit < finite_error(stats):
-        error += f", where {table.precision} explains {layer.limit:.2%}"
-    if stats.actual_nonfinite:
-        error = f"NaN or infinite in {stats.actual_nonfinite:,} places, from finite inputs"
-    message = f"its output is {error}"
+    suspect = next((pair for pair in span if pair.reference is None), span[-1])
+    overflows = stats.actual_nonfinite and table.reader.graph.precision == table.precision == "fp16"
     if rewritten and rewritten.difference:
-        cause, message = rewritten.difference.cause, f"{rewritten.difference.text}, and {message}"
-    elif (
-        stats.actual_nonfinite
-        and table.reader.graph.precision in ("fp16", table.precision)
-        and table.precision == "fp16"
-    ):
-        cause, message = "fp16-overflow", f"it overflows FP16, whose largest value is {FP16_MAX:,.0f}: {message}"
-    elif len(span) > 1:
-        message = (
-            f"the output of {layer.name} is {error}; the {len(span)} nodes from {span[0].node} on were compared as one"
-        )
-    elif lacking := _lacking(table, culprit):
-        message += f"; before it the reference has {lacking}, which has no twin here"
+        change = Change(rewritten.difference.cause, rewritten.node, rewritten.reference, rewritten.difference.text)
+    elif overflows:
+        text = f"it overflows FP16, whose largest value is {FP16_MAX:,.0f}"
+        change = Change("fp16-overflow", suspect.node, suspect.reference, text)
+    else:
+        text = f"the {len(span)} nodes from {span[0].node} on could only be compared as one" if span[1:] else ""
+        change = changes.within(span) or Change("unknown", suspect.node, suspect.reference, text)
+    whose = "its output" if change.layer == layer.name else f"the output of {layer.name}"
+    effect = f"{whose} is {_error(table, layer)}"
+    fix = _FIXES[change.cause]
+    if change.cause == "unknown" and table.precision != "fp32":
+        fix += " Try running it in FP32."
+    owners = table.reader.reference.module_pairs.owners
     return Finding(
         target=target,
         stage="engine",
-        layer=culprit.node,
-        module=table.reader.reference.module_pairs.owners.get(culprit.reference or "") or layer.module,
-        cause=cause,
-        message=message,
-        fix=_FIXES[cause],
+        layer=change.layer,
+        module=owners.get(change.reference or "") or _scope(change.layer) or layer.module,
+        cause=change.cause,
+        message=f"{change.text}. {effect[0].upper()}{effect[1:]}" if change.text else effect,
+        fix=fix,
         emulated=table.reader.engine.emulated,
         evidence={
             "seen_at": layer.name,
@@ -101,13 +105,24 @@ def _finding(target: str, table: LayerTable, layer: Layer, compared: set[str]) -
     )
 
 
-def _lacking(table: LayerTable, pair: Pair) -> str | None:
-    """A node that was left out, such as an activation, shows only in its reader."""
-    graph, paired = table.reader.reference.graph, set(table.reader.names.values())
-    twin = graph.producer.get(pair.reference or "")
-    inputs = (name for name in (twin.input if twin else ()) if name in graph.activations and name not in paired)
-    return next((graph.producer[name].name for name in inputs if name in graph.producer), None)
+def _error(table: LayerTable, layer: Layer) -> str:
+    stats = layer.isolated or layer.accumulated
+    if stats and stats.actual_nonfinite:
+        return f"NaN or infinite in {stats.actual_nonfinite:,} places, although its inputs are finite"
+    text = f"off by {_share(finite_error(stats))}"
+    if layer.isolated and layer.limit and layer.limit < finite_error(stats):
+        return f"{text} on correct inputs, and the limit for {table.precision} is {_share(layer.limit)}"
+    return f"{text} on correct inputs" if layer.isolated else text
+
+
+def _scope(node: str) -> str | None:
+    """The module in a name that PyTorch's exporter gave, as `layer1.0.conv1` in `/layer1/layer1.0/conv1/Conv`."""
+    parts = node.split("/")[1:-1] if node.startswith("/") else []
+    own = [part for part, inner in zip(parts, [*parts[1:], ""], strict=False) if not inner.startswith(f"{part}.")]
+    return ".".join(own) or None
 
 
 def _share(error: float) -> str:
+    if error < 1e-4:
+        return f"{100 * error:.2g}%"
     return f"{error:.2%}" if error < 10 else f"{error:.2g} times the signal"
