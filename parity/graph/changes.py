@@ -24,7 +24,7 @@ class Change(NamedTuple):
 
 
 class Changes:
-    def __init__(self, reference: Graph, target: Graph, paired: Container[str]) -> None:
+    def __init__(self, reference: Graph, target: Graph, paired: Container[str | None]) -> None:
         """`paired` holds the reference's tensors that were compared."""
         self._reference, self._target, self._paired = reference, target, paired
         self._order = units(reference)

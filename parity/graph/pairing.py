@@ -93,7 +93,7 @@ class _Matcher:
     def __init__(self, reference: Graph, target: Graph, fingerprints: Fingerprints) -> None:
         self.targets, self.references = units(target), units(reference)
         self.twins = {ours.name: theirs.name for ours, theirs in zip(target.inputs, reference.inputs, strict=False)}
-        names = {spec.name for spec in target.inputs}, {spec.name for spec in reference.inputs}
+        names = [{spec.name for spec in graph.inputs} for graph in (target, reference)]
         if names[0] <= names[1] or names[1] <= names[0]:
             self.twins = {name: name for name in names[0] & names[1]}
         self._taken = set(self.twins.values())
