@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from parity.core.tensors import Array, Tensors
+from parity.core.tensors import Array, DeviceArray, Tensors
 from parity.graph.model import Graph
 from parity.graph.segments import Segments
 
@@ -26,11 +26,16 @@ def fingerprint(tensor: Array) -> Fingerprint:
     return Fingerprint(tensor.shape, tensor.flat[_positions(tensor.size)].astype(np.float64))
 
 
-def graph_fingerprints(graph: Graph, feeds: Tensors) -> dict[str, Fingerprint]:
-    """Of every activation that a node makes, in running order."""
+def first_slot(tensor: DeviceArray, slots: int) -> DeviceArray:
+    """The first sample's part of a batch. The batch may be merged with the next axis, as with attention heads."""
+    return tensor[: len(tensor) // slots] if slots > 1 and tensor.ndim and len(tensor) % slots == 0 else tensor
+
+
+def graph_fingerprints(graph: Graph, feeds: Tensors, slots: int = 1) -> dict[str, Fingerprint]:
+    """Of every activation that a node makes, in running order. Of a batch, only the first of its `slots` counts."""
     names = [name for name in graph.producer if name in graph.activations]
     tensors = (entry for some in Segments(graph, names)(feeds) for entry in some.items())
-    found = {name: fingerprint(tensor) for name, tensor in tensors if isinstance(tensor, np.ndarray)}
+    found = {name: fingerprint(first_slot(x, slots)) for name, x in tensors if isinstance(x, np.ndarray)}
     return {name: found[name] for name in names if name in found}
 
 

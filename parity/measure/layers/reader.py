@@ -15,13 +15,13 @@ from parity.core.stats import Meter, Stats
 from parity.core.tensors import DeviceArray, Tensors
 from parity.core.threads import MOST_LANES, ahead, side_by_side
 from parity.graph.convert import widen
-from parity.graph.fingerprints import Fingerprint, graph_fingerprints
+from parity.graph.fingerprints import Fingerprint, first_slot, graph_fingerprints
 from parity.graph.model import Graph
 from parity.graph.pairing import Pair, pair_graphs
 from parity.graph.quantisers import without_activation_quantisers
 from parity.graph.segments import Segments
 from parity.graph.session import threads_per_session
-from parity.models.binding import bind_inputs, laid_out
+from parity.models.adapter import Adapter, adapter_by_shape, laid_out
 from parity.models.reference import Reference
 
 if TYPE_CHECKING:
@@ -42,15 +42,24 @@ See = Callable[[str, DeviceArray, DeviceArray], None]
 """Gets a name in the reference's graph, the reference's tensor and the target's."""
 
 
-def pair_with_reference(reference: Reference, graph: Graph) -> list[Pair]:
+def pair_with_reference(reference: Reference, graph: Graph, adapter: Adapter | None = None) -> list[Pair]:
+    """Without an `adapter`, the graph is fed as its inputs' shapes and types declare."""
+    feeder = adapter or adapter_by_shape(reference, graph.inputs)
+    slots = feeder.batch or 1
+
     def fingerprints() -> tuple[dict[str, Fingerprint], dict[str, Fingerprint]]:
         announce("pairing layers")
         unrounded = widen(without_activation_quantisers(graph, reference.graph))
         theirs = graph_fingerprints(reference.graph, reference.graph_feeds(reference.example))
-        return theirs, graph_fingerprints(unrounded, bind_inputs(reference, unrounded.inputs, reference.example))
+        return theirs, graph_fingerprints(unrounded, feeder.inputs([reference.example], unrounded.inputs), slots)
 
-    key = cache.digest(reference.graph.digest, graph.digest, *reference.example.values())
-    return cache.value("pairs", key, list[Pair], lambda: pair_graphs(reference.graph, graph, fingerprints))
+    key = cache.digest(reference.graph.digest, graph.digest, feeder.feeding.words, *reference.example.values())
+    pairs = cache.value("pairs", key, list[Pair], lambda: pair_graphs(reference.graph, graph, fingerprints))
+    for pair in pairs:
+        holds_batch = slots > 1 and pair.op in ("Reshape", "Expand")
+        if holds_batch or (feeder.feeding.top and not pair.sources):  # The first layer may hold the pixels' scale.
+            pair.difference = None
+    return pairs
 
 
 class Pulled:
@@ -74,10 +83,13 @@ class Pulled:
 class LayerReader:
     """Runs both sides in step, so that only a few tensors are held at a time. On a GPU they stay there."""
 
-    def __init__(self, reference: Reference, engine: Engine, isolating: bool = True) -> None:
+    def __init__(
+        self, reference: Reference, engine: Engine, isolating: bool = True, adapter: Adapter | None = None
+    ) -> None:
         assert engine.graph is not None
         self.reference, self.engine, self.graph = reference, engine, engine.graph
-        self.pairs = pair_with_reference(reference, self.graph)
+        self.adapter = adapter or adapter_by_shape(reference, engine.inputs)
+        self.pairs = pair_with_reference(reference, self.graph, self.adapter)
         self.names = {pair.tensor: pair.reference for pair in self.pairs if pair.reference}
         self._tensors = {name: tensor for tensor, name in self.names.items()}
         self._last: tuple[Tensors | None, LayerTensors] = None, {}
@@ -155,7 +167,7 @@ class LayerReader:
                 waiting.discard(name)
 
     def _sides(self, feeds: Tensors) -> tuple[Pulled, Pulled]:
-        probed = self._probe(bind_inputs(self.reference, self.engine.inputs, feeds))
+        probed = self._probe(self.adapter.inputs([feeds]))
         return Pulled(self._exact(self._placed(feeds)), self.reference.graph), Pulled(probed, self.graph)
 
     def _like(self, right: DeviceArray | None, value: DeviceArray | None) -> DeviceArray | None:
@@ -163,6 +175,7 @@ class LayerReader:
         if right is None or value is None or not _is_float(right) or not _is_float(value):
             return None
         if tuple(value.shape) != (shape := tuple(right.shape)):
+            value = first_slot(value, self.adapter.batch or 1)
             value = laid_out(value, shape) if tuple(value.shape[1:]) == shape[1:] else None
         if value is None or 0 in shape:
             return None
@@ -204,7 +217,7 @@ class LayerReader:
         from parity.graph.replay import Replay
 
         same = graph is self.reference.graph
-        inputs = self._placed(feeds) if same else bind_inputs(self.reference, graph.inputs, feeds)
+        inputs = self._placed(feeds) if same else self.adapter.inputs([feeds], graph.inputs)
         shown = Pulled(Replay(graph, self.engine.device, rounding).stream(inputs, set(own.values())), graph)
         self._isolate(feeds, lambda name: shown.take(own[name]) if name in own else None, meter := self.meter())
         return meter.totals()
