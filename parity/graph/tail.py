@@ -45,8 +45,13 @@ def tail_of(graph: Graph) -> list[str]:
     return [name for name in graph.producer if name in graph.activations and name not in feeding]
 
 
-def ends_at_its_layers(graph: Graph) -> bool:
-    """Whether its outputs hold what its last learned layers give, with no arithmetic after them."""
+def gives_raw_maps(graph: Graph) -> bool:
+    """Whether it outputs one map for each level of a head, as its last learned layers give it."""
+    shapes = [output.shape for output in graph.outputs]
+    if len(shapes) < 2 or min(map(len, shapes)) < 4:
+        return False
+    if not any(shapes[0][axis] and len({shape[axis] for shape in shapes}) == 1 for axis in (1, -1)):
+        return False
     makers = (graph.producer[name] for name in tail_of(graph))
     return all(node.op_type in MOVES or changes_only_precision(node) or learns(graph, node) for node in makers)
 

@@ -51,7 +51,7 @@ def _scaled(factors: Array, values: DeviceArray) -> DeviceArray:
 
 def of_boxes(own: str | None, size: tuple[int, int], formats: tuple[str, ...] = BOX_FORMATS) -> Iterator[Convention]:
     """For boxes in pixels. If their `own` format is not known, only their unit may differ."""
-    sides = np.float32([size[1], size[0]] * 2)
+    sides = np.array([size[1], size[0]] * 2, np.float32)
     yield AS_IT_IS
     yield Convention("its boxes are in 0 to 1", partial(_scaled, sides))
     for name in (name for name in formats if own and name != own):
@@ -66,7 +66,7 @@ def of_points(channels: int, size: tuple[int, int]) -> Iterator[Convention]:
     yield AS_IT_IS
     for point in ([size[1], size[0], 1], [size[1], size[0]]):
         if channels % len(point) == 0:
-            factors = np.float32(point * (channels // len(point)))
+            factors = np.array(point * (channels // len(point)), np.float32)
             yield Convention("its key points are in 0 to 1", partial(_scaled, factors))
 
 

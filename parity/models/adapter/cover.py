@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache
 
@@ -127,5 +127,5 @@ def _claim(field: Field) -> tuple[object, ...]:
 
 
 @cache
-def _fills(channels: int, widths: Collection[int], pieces: int) -> bool:
+def _fills(channels: int, widths: frozenset[int], pieces: int) -> bool:
     return channels == 0 or (channels > 0 < pieces and any(_fills(channels - w, widths, pieces - 1) for w in widths))

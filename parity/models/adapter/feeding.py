@@ -88,7 +88,7 @@ class Feeding:
         normalised = self.settings.mean != (0, 0, 0) or self.settings.std != (1, 1, 1)
         tops: list[Literal[1, 255] | None] = [None]
         if self.specs[0].dtype != "uint8":
-            tops += [top for top in (255, 1) if normalised or self.settings.divisor * top != 255]  # type: ignore[misc]
+            tops += [top for top in (255, 1) if normalised or self.settings.divisor * top != 255]
         every = [replace(self, top=top, swapped=swapped) for swapped in (False, True) for top in tops]
         if graph is None or (front := front_of(graph)) is None:
             yield from every

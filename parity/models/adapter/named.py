@@ -6,7 +6,7 @@ from collections.abc import Mapping
 import numpy as np
 
 from parity.core.errors import InputError
-from parity.core.tensors import DeviceArray, Tensors, TensorSpec
+from parity.core.tensors import Array, DeviceArray, Tensors, TensorSpec
 from parity.core.words import shapes_text
 from parity.models.adapter.arrays import laid_out, mismatch
 from parity.models.adapter.reading import Reading
@@ -74,7 +74,7 @@ def pair_outputs(
     return {name: paired[name] for name in fitting if name in paired}
 
 
-def _error(wanted: np.ndarray, got: np.ndarray) -> float:
+def _error(wanted: Array, got: DeviceArray) -> float:
     return mismatch(wanted, got) if wanted.shape == got.shape else 1.0
 
 

@@ -56,7 +56,7 @@ class Rows(Reading):
 
     def __call__(self, outputs: Mapping[str, DeviceArray], slot: int) -> dict[str, DeviceArray]:
         with np.errstate(all="ignore"):
-            found = {STAGE: self.rows(self.table(outputs, slot), slot)}
+            found: dict[str, DeviceArray] = {STAGE: self.rows(self.table(outputs, slot), slot)}
         for name, (source, shape) in self.untouched.items():
             found[name] = laid_out(outputs[source][slot : slot + 1] if slot else outputs[source], shape)
         return found
