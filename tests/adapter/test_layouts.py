@@ -107,7 +107,12 @@ SOUND = {
     "nine maps": ("yolov8", True, with_sums, "sum of each cell's scores"),
     "classes before boxes": ("yolov8", True, lambda *m: [cat([m[i + 3], m[i]], 1)[0] for i in range(3)], "ends early"),
     "one raw table": ("yolov8", True, lambda *m: cat([flat(m[:3]), flat(m[3:])], 1).mT, "ends early"),
-    "distances": ("yolov8", True, lambda *m: [cat([sides(m[i]), m[i + 3].sigmoid()], 1) for i in range(3)], "ends early"),
+    "distances": (
+        "yolov8",
+        True,
+        lambda *m: [cat([sides(m[i]), m[i + 3].sigmoid()], 1) for i in range(3)],
+        "ends early",
+    ),
     "v5 maps": ("yolov5", True, lambda *maps: channels_last(*maps), "ends early"),
     "v5 sigmoid maps": ("yolov5", True, lambda *maps: [level.sigmoid() for level in maps], "ends early"),
     "v5 by anchor": ("yolov5", True, lambda *maps: [by_anchor(level) for level in maps], "ends early"),
@@ -116,13 +121,18 @@ SOUND = {
     "v5 product": ("yolov5", False, lambda y: (y[..., :4], y[..., 5:] * y[..., 4:5]), "multiplied by the objectness"),
     "v5 best class": ("yolov5", False, best_of_product, "only the best class"),
     "v3 channels last": ("yolov3", False, lambda *maps: channels_last(*maps[::-1]), ""),
-    "seg channels last": ("yolov8-seg", False, lambda y, p: (*channels_last(p), cat([y[:, :4] / 256, y[:, 4:]], 1)), "0 to 1"),
+    "seg channels last": (
+        "yolov8-seg",
+        False,
+        lambda y, p: (*channels_last(p), cat([y[:, :4] / 256, y[:, 4:]], 1)),
+        "0 to 1",
+    ),
     "seg apart": ("yolov8-seg", False, lambda y, p: (*y.split([4, 8, 32], 1), p.flatten(2)), "as 4 outputs"),
     "seg maps": ("yolov8-seg", True, lambda *m: [*m[:3], *m[4:], torch.nn.functional.silu(m[3])], "ends early"),
     "softmax": ("classifier", False, lambda y: y.softmax(1), "ends in a softmax"),
     "pooled": ("classifier", False, lambda y: y[..., None, None], ""),
     "pixel softmax": ("unet", False, lambda y: channels_last(y.softmax(1)), "ends in a softmax"),
-}  # fmt: skip
+}
 
 FAULTY = {
     "scores quartered": ("yolov8", False, lambda y: cat([y[:, :4], y[:, 4:] / 4], 1)),
