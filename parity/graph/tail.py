@@ -19,7 +19,7 @@ _MOST_BINS = 64
 
 
 def learns(graph: Graph, node: NodeProto) -> bool:
-    """Whether it holds trained weights. The convolution that takes the mean of a box's bins holds 0, 1, 2 and so on."""
+    """Whether it holds trained weights, and not a formula such as the mean of a box's bins or its corners."""
     constants = [name for name in node.input if name and name not in graph.activations]
     if not constants or graph.activations.isdisjoint(node.output):
         return False
@@ -33,7 +33,8 @@ def learns(graph: Graph, node: NodeProto) -> bool:
     weights = stored(graph, constants[0])
     if weights is None or not 1 < weights.array.size <= _MOST_BINS:
         return True
-    return not np.allclose(weights.values.ravel(), np.arange(weights.array.size), atol=0.3)
+    values = weights.values.ravel()
+    return not np.allclose(values, np.arange(len(values)), atol=0.3) and bool((values % 0.5).any())
 
 
 def tail_of(graph: Graph) -> list[str]:

@@ -259,14 +259,14 @@ def as_tensorflow(y):
 
 
 @pytest.mark.parametrize("function", [one_table, with_image_column, four_outputs, as_tensorflow])
-def test_nms_inside_gives_rows_and_its_thresholds(function):
+@pytest.mark.parametrize("shown", [True, False])
+def test_nms_inside_gives_rows_and_its_thresholds(function, shown):
     reference = reference_of("yolov8")
-    adapter, run = adapted("yolov8", ending_in(reference, function))
+    adapter, run = adapted("yolov8", ending_in(reference, function), shown)
     assert adapter.stage == "nms"
-    assert adapter.settings == {
-        "decode": {"score_threshold": 0.4, "multi_label": False},
-        "nms": {"iou_threshold": 0.5, "max_detections": 20, "class_agnostic": False},
-    }
+    if shown:
+        assert adapter.settings["decode"] == {"score_threshold": 0.4, "multi_label": False}
+        assert adapter.settings["nms"] == {"iou_threshold": 0.5, "max_detections": 20, "class_agnostic": False}
     feeds = reference.feeds(reference.samples[2])
     boxes, scores, classes, _ = suppressed(torch.tensor(first(reference.outputs(feeds))), 0.4, 0.5, 20)
     rows = adapter.outputs(run(adapter.inputs([feeds])))["nms"]

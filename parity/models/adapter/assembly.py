@@ -125,13 +125,16 @@ class Assembly(Reading):
         if any(field.summary == "sum" for field in fields):
             yield "it adds the sum of each cell's scores"
 
-    def __call__(self, outputs: Mapping[str, DeviceArray], slot: int) -> dict[str, DeviceArray]:
+    def __call__(self, outputs: Mapping[str, DeviceArray], slot: int, ignoring: str = "") -> dict[str, DeviceArray]:
+        """`ignoring` is the role of a field whose convention is overlooked, as a faulty program might do."""
+
         def read(piece: Piece) -> DeviceArray:
             tensor, size = outputs[piece.output], piece.channels * piece.view.cells
             if (flat := tensor.reshape(-1)).shape[0] % size or flat.shape[0] <= slot * size:
                 raise InputError(f"the output {piece.output} is {list(tensor.shape)}, unlike on the first input")
             table = piece.view(flat[slot * size : (slot + 1) * size])
-            return piece.field.convention.read(arrays.floats(table[piece.start : piece.start + piece.field.width]))
+            values = arrays.floats(table[piece.start : piece.start + piece.field.width])
+            return values if piece.field.role == ignoring else piece.field.convention.read(values)
 
         with np.errstate(all="ignore"):
             pool = arrays.joined([source.make(read).reshape(-1) for source in self._sources])

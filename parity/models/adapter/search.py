@@ -5,13 +5,14 @@ nearest one is taken, and the fault is found behind it.
 """
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 
 from parity.core.errors import InputError, ParityError
-from parity.core.tensors import Tensors, TensorSpec, specs_of
+from parity.core.tensors import Sample, Tensors, TensorSpec, specs_of
 from parity.graph.model import Graph
 from parity.graph.selection import nms_settings, suppression_in
 from parity.models.adapter import rows
@@ -23,6 +24,7 @@ from parity.models.adapter.feeding import Feeding
 from parity.models.adapter.fields import Fields
 from parity.models.adapter.named import Named, read_named, unlike
 from parity.models.adapter.reading import EXACT, Probe, Reading
+from parity.models.adapter.thresholds import fit_thresholds
 from parity.models.reference import Reference
 from parity.stages.heads import ObjectnessHead
 from parity.stages.preprocess import Preprocess
@@ -54,7 +56,7 @@ def adapter_for(
     if (reference.job.artifact is None and (graph is None or same_names)) or (same_names and _is_taskless(reference)):
         return plain
     reader = OutputReader(reference, Probe.of(reference), what, graph)
-    best: Adapter | None = None
+    best: tuple[Feeding, Reading] | None = None
     for feeding in plain.feeding.rivals(graph, reader.probe.feeds) if takes_images else [plain.feeding]:
         outputs = run(feeding([reader.probe.feeds]))
         try:
@@ -63,12 +65,13 @@ def adapter_for(
             if best is None:
                 raise
             continue
-        if best is None or _is_clearly_better(reading, best.reading):
-            best = Adapter(feeding, reading, plain.batch, reader.settings(reading))
-        if best.reading.error < EXACT:
+        if best is None or _is_clearly_better(reading, best[1]):
+            best = feeding, reading
+        if best[1].error < EXACT:
             break
     assert best is not None
-    return best
+    fed = replace(plain, feeding=best[0])
+    return reader.adapter(fed, best[1], lambda sample: run(fed.inputs([reference.feeds(sample)])))
 
 
 def _is_taskless(reference: Reference) -> bool:
@@ -152,7 +155,6 @@ class OutputReader:
         found = rows.read_rows(self.probe, outputs, slots, before.size, points)
         if found is None or (len(found.untouched) < len(self.probe.outputs) - 1 and "masks" in self._pipeline.order):
             return None
-        found.words = [f"it holds NMS{_in_words(self.settings(found))}", *found.words]
         return found
 
     @cached_property
@@ -174,20 +176,23 @@ class OutputReader:
         only_first = isinstance(getattr(self._pipeline, "head", None), ObjectnessHead)
         return dict(list(self.probe.outputs.items())[: 1 if only_first else None])
 
-    def settings(self, reading: Reading) -> dict[str, Any]:
+    def adapter(self, plain: Adapter, reading: Reading, outputs_of: Callable[[Sample], Tensors]) -> Adapter:
+        """`plain` with this reading, and with the thresholds of the NMS that the outputs have been through."""
         if not isinstance(reading, rows.Rows):
-            return {}
-        found = nms_settings(self._graph) if self._graph else {}
-        fixed = self._graph and all(None not in spec.shape[1:] for spec in self._graph.outputs) and reading.batched
-        if reading.counter or fixed:
+            return replace(plain, reading=reading)
+        shown = nms_settings(self._graph) if self._graph else {}
+        found = shown or fit_thresholds(self._reference, lambda sample: reading(outputs_of(sample), 0)[rows.STAGE])
+        if reading.is_padded:
             most = found.get("nms", {}).get("max_detections", reading.capacity)
             found["nms"] = found.get("nms", {}) | {"max_detections": min(most, reading.capacity)}
-        return found
+        reading.words = [f"it holds NMS{_in_words(found, fitted=not shown)}", *reading.words]
+        # Accuracy is measured on what the file lets through, on both sides.
+        return replace(plain, reading=reading, settings=found | {"gate": dict(found.get("decode", {}))})
 
 
-def _in_words(settings: dict[str, Any]) -> str:
+def _in_words(settings: dict[str, Any], fitted: bool) -> str:
     given = settings.get("decode", {}) | settings.get("nms", {})
     words = {"score_threshold": "score above {}", "iou_threshold": "IoU {}", "max_detections": "at most {} boxes"}
     words |= {"class_agnostic": "across classes", "multi_label": "several classes for a box"}
     found = [text.format(given[key]) for key, text in words.items() if given.get(key)]
-    return f" ({', '.join(found)})" if found else ", whose thresholds it does not show; the case's are used"
+    return f" ({'going by its detections: ' * fitted}{', '.join(found)})" if found else ""
