@@ -2,6 +2,8 @@
 
 import os
 import sys
+from contextlib import suppress
+from difflib import get_close_matches
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -11,6 +13,7 @@ from parity.cli.diff import diff
 from parity.cli.gate import gate
 from parity.cli.handouts import inputs, probes
 from parity.cli.init import init
+from parity.cli.pipes import outlive_readers
 from parity.cli.repair import repair, study
 from parity.cli.shared import STAGE_OPTIONS, TARGET_OPTIONS, conclude, console, with_case_options, work
 from parity.core.errors import ParityError, one_line
@@ -20,7 +23,7 @@ _PUBLISHING = ("run", "layers", "repair", "study", "gate", "diff")
 app = typer.Typer(
     help="Tells you why a model is worse in production than in PyTorch.\n\n"
     "To see it work offline: parity repair --ort-defaults\n\n"
-    "Exit status: 0 pass, 1 a parity failure, 2 bad input or nothing compared.",
+    "Exit status: 0 pass, 1 a parity failure, 2 no verdict (bad input, or too few inputs to decide).",
     no_args_is_help=True,
     add_completion=False,
     rich_markup_mode=None,
@@ -82,20 +85,49 @@ def doctor() -> None:
 
 
 def main() -> None:
+    outlive_readers()
     try:
         app()
     except SystemExit as ended:
-        command, *words = sys.argv[1:] or [""]
-        if ended.code == 2 and not isinstance(ended.__context__, typer.Exit) and command in _PUBLISHING:
-            from parity.report.withdraw import withdraw
-
-            withdraw(command, words)  # The command never started, so the last run's pass would stay.
+        if not isinstance(ended.__context__, typer.Exit) and ended.code == 2:
+            _withdraw()
+        elif ended.code == 130:
+            _withdraw("the run was interrupted")
+        elif _command() not in (None, "diff") and "--help" not in sys.argv:
+            _warn_of_clashes()
         raise
     except Exception as error:  # Status 1 means a parity failure, so nothing else may end with it.
+        with suppress(Exception):  # The first error is the one to tell.
+            _withdraw(one_line(error))
         if os.environ.get("PARITY_DEBUG"):
             raise
         from parity.report.terminal import plain
 
         hint = "" if isinstance(error, ParityError | OSError) else " (set PARITY_DEBUG=1 for the traceback)"
         console(stderr=True).print(plain(f"error: {one_line(error)}{hint}"), soft_wrap=True)
+        if isinstance(error, ImportError | AttributeError) or "ImportError" in str(error):
+            _warn_of_clashes()
         sys.exit(2)
+
+
+def _command() -> str | None:
+    """The command that was meant, if it publishes results."""
+    names = [command.callback.__name__ for command in app.registered_commands if command.callback]
+    return next((name for name in get_close_matches("".join(sys.argv[1:2]), names, 1) if name in _PUBLISHING), None)
+
+
+def _withdraw(*reason: str) -> None:
+    """The run may never have started, and the last run's pass would stay."""
+    if command := _command():
+        from parity.report.withdraw import withdraw
+
+        parameters = typer.main.get_group(app).commands[command].params
+        switches = [flag for one in parameters if getattr(one, "is_flag", False) for flag in one.opts]
+        withdraw(command, sys.argv[2:], *reason, switches=switches)
+
+
+def _warn_of_clashes() -> None:
+    from parity.core.libraries import clashes
+
+    for clash in clashes():
+        typer.echo(f"warning: {clash}", err=True)

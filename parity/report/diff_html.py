@@ -11,6 +11,7 @@ from parity.core.paths import write_atomically
 from parity.io.out import OutFolder
 from parity.report.diff_terminal import FIGURES, figures, label
 from parity.report.html.render import render
+from parity.report.publish_gate import correct_summaries
 
 _BARS = 128
 
@@ -21,6 +22,7 @@ def withdraw_diff(folder: Path) -> tuple[Path, Path]:
     page, data = out.claim("index.html"), out.claim("results.json")
     for path in (page, data):
         path.unlink(missing_ok=True)
+    correct_summaries(folder, None)
     return page, data
 
 

@@ -4,9 +4,10 @@ import re
 from collections.abc import Iterable, Iterator
 
 from parity.core.accuracy import Accuracy
-from parity.core.results import Results
-from parity.report.gate import COLUMNS, cells, remarks
-from parity.report.statuses import UNDECIDED, run_status
+from parity.core.results import Results, Target
+from parity.report import drops
+from parity.report.gate import COLUMNS, cells, remarks, worst_classes
+from parity.report.statuses import UNDECIDED, run_status, target_status
 from parity.report.terminal import finding_line, plain
 
 _TITLES = {"pass": "passed", "fail": "failed", "error": "could not decide", UNDECIDED: UNDECIDED}
@@ -15,20 +16,23 @@ _FINDINGS, _CLASSES = 6, 10
 
 def markdown(results: Results) -> str:
     blocks = [f"## Parity gate: {_TITLES[run_status(results)]}", escaped(results.headline), escaped(results.reason)]
-    gated = {
-        target.name + (" (emulated)" if target.emulated else ""): target.accuracy
-        for target in results.targets
-        if target.accuracy
-    }
+    if results.deployed:
+        blocks.insert(1, f"Deployed: {escaped(results.deployed)}")
+    if columns := drops.columns(results):
+        leading = (
+            [_name(target), target_status(target), *map(drops.cells(target).__getitem__, columns)]
+            for target in results.targets
+            if target.status != "skip"
+        )
+        blocks += [_table(["target", "result", *columns], leading), escaped(drops.legend(results))]
+    gated = {_name(target): target.accuracy for target in results.targets if target.accuracy}
     if gated:
         rows = (
             [name if not place else "", *cells(figure), figure.decision or ""]
             for name, accuracy in gated.items()
             for place, figure in enumerate(accuracy.figures)
         )
-        first = next(iter(gated.values()))
         blocks.append(_table([*COLUMNS, "result"], rows))
-        blocks.append(f"The limit is {first.limit:g}. Intervals are {first.confidence:.0%}, by a paired bootstrap.")
     lines = [finding_line(one) for one in results.findings[:_FINDINGS]]
     blocks.append("\n".join(f"{number}. {escaped(line)}" for number, line in enumerate(lines, 1)))
     notes = [*results.notes]
@@ -42,8 +46,12 @@ def markdown(results: Results) -> str:
     return "\n\n".join(filter(None, blocks)) + "\n"
 
 
+def _name(target: Target) -> str:
+    return target.name + (" (emulated)" if target.emulated else "")
+
+
 def _details(name: str, accuracy: Accuracy) -> Iterator[list[str]]:
-    fallen = [figure for figure in accuracy.classes[:_CLASSES] if figure.drop > accuracy.limit]
+    fallen = [one for one in worst_classes(accuracy)[:_CLASSES] if one.decision == "fail" or one.drop > accuracy.limit]
     return ([name, *cells(figure)] for figure in (*accuracy.sizes, *fallen))
 
 

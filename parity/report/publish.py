@@ -12,6 +12,7 @@ from parity.core.results import Results
 from parity.io.out import OutFolder
 from parity.io.results import write_results
 from parity.report.html import write_html
+from parity.report.publish_gate import correct_summaries
 
 
 def publish(results: Results, folder: Path) -> None:
@@ -23,6 +24,7 @@ def publish(results: Results, folder: Path) -> None:
     except ParityError:
         page.unlink()  # The command ends in an error, so its page may not say otherwise.
         raise
+    correct_summaries(folder, results)
 
 
 @contextmanager
@@ -40,7 +42,9 @@ def publishing(folder: Path, case: str) -> Iterator[None]:
         data = out.claim("results.json")
         for path in (data, out.claim("index.html")):  # Removed first, which works on a full disk too.
             path.unlink(missing_ok=True)
-        write_results(Results(verdict="error", case=case, reason="the run did not finish"), data)
+        unfinished = Results(verdict="error", case=case, reason="the run did not finish")
+        correct_summaries(folder, unfinished)
+        write_results(unfinished, data)
         try:
             yield
         except ParityError as error:

@@ -1,4 +1,4 @@
-"""Writing the gate's files for CI: junit.xml and summary.md."""
+"""The files for CI, junit.xml and summary.md. The gate writes them, and every later run in its folder corrects them."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
@@ -11,6 +11,14 @@ from parity.core.results import Results
 from parity.io.out import OutFolder
 from parity.report.gate import junit
 from parity.report.markdown import markdown
+from parity.report.statuses import is_gate
+
+JUNIT, SUMMARY = "junit.xml", "summary.md"
+_SIGNATURES = {JUNIT: b'<testsuite name="parity gate"', SUMMARY: b"## Parity gate: "}
+
+
+def _content(name: str, results: Results) -> bytes:
+    return junit(results) if name == JUNIT else markdown(results).encode(errors="replace")
 
 
 def _copy(given: str | Path | None) -> Path | None:
@@ -27,15 +35,15 @@ def summarising(
 ) -> Iterator[Callable[[Results], Results]]:
     """Yields the function that writes them. Until then they report an error, so a killed run leaves no old pass."""
     out = OutFolder(folder)
-    files = [(out.claim("junit.xml"), _copy(junit_copy)), (out.claim("summary.md"), _copy(markdown_copy))]
+    files = {JUNIT: (out.claim(JUNIT), _copy(junit_copy)), SUMMARY: (out.claim(SUMMARY), _copy(markdown_copy))}
 
     def summarise(results: Results) -> Results:
-        for paths, content in zip(files, (junit(results), markdown(results).encode(errors="replace")), strict=True):
+        for name, paths in files.items():
             for path in filter(None, paths):
-                write_atomically(path, content)
+                write_atomically(path, _content(name, results))
         return results
 
-    for path in filter(None, chain(*files)):  # Removed first, which works on a full disk too.
+    for path in filter(None, chain(*files.values())):  # Removed first, which works on a full disk too.
         with suppress(OSError):
             path.unlink()
     summarise(Results(verdict="error", reason="the run did not finish"))
@@ -44,3 +52,21 @@ def summarising(
     except ParityError as error:
         summarise(Results(verdict="error", reason=one_line(error)))
         raise
+
+
+def correct_summaries(folder: Path, results: Results | None) -> None:
+    """Make those that an earlier gate left in `folder` tell of this run. With no results, they are removed."""
+    for name in (JUNIT, SUMMARY):
+        correct(folder / name, name, results)
+
+
+def correct(path: Path, name: str, results: Results | None) -> None:
+    """Only a file that Parity wrote. A pass that is not a gate's removes it, since it may not turn a gate green."""
+    if path.is_symlink() or not path.is_file():
+        return
+    with path.open("rb") as file:
+        if _SIGNATURES[name] not in file.read(100):
+            return
+    path.unlink()  # First, which works on a full disk too.
+    if results and (results.verdict != "pass" or is_gate(results)):
+        write_atomically(path, _content(name, results))

@@ -14,13 +14,14 @@ from rich.text import Text
 from parity.core.progress import listening
 from parity.core.results import Finding, Results, Target
 from parity.core.stats import Stats
+from parity.report import drops
 from parity.report.statuses import UNDECIDED, run_status, stage_status, target_status
 
 _STYLES = {"pass": "green", "fail": "bold red", "error": "bold yellow", UNDECIDED: "bold yellow", "skip": "dim"}
 _FINDINGS_SHOWN = 6
 _LAYER_LEGEND = (
-    "SNR: in dB, higher is better, with the error of all earlier layers; alone: the layer's own, on exact inputs; "
-    "max, mean: of the error; ch: the worst channel"
+    "SNR is in dB, and higher is better. It includes the error of all earlier layers. 'alone' is the SNR of this "
+    "layer's own error. 'max' and 'mean' are sizes of the error. 'ch' is the worst channel."
 )
 
 
@@ -52,9 +53,13 @@ def show_results(
     console: Console, results: Results, out: Path | None = None, details: Callable[[Console], object] | None = None
 ) -> None:
     console.print(plain(results.headline, "bold"), soft_wrap=True)
+    if results.deployed and results.deployed not in results.headline:
+        console.print(plain(f"deployed: {results.deployed}", "bold"), soft_wrap=True)
+    ran = [target for target in results.targets if target.status != "skip" and target.device]
+    if ran and not results.repair:
+        _show_drops(console, results, ran)
     if details:
         details(console)
-    ran = [target for target in results.targets if target.status != "skip" and target.device]
     if ran and not results.repair:
         _show_matrix(console, results, ran)
     absent: dict[tuple[str, str], list[str]] = {}
@@ -84,35 +89,49 @@ def ruled_table(*headers: str) -> Table:
     return Table(*headers, box=box.SIMPLE_HEAD, show_edge=False, padding=0)
 
 
+def _show_drops(console: Console, results: Results, targets: list[Target]) -> None:
+    if not (columns := drops.columns(results)):
+        return
+    table = ruled_table("target", "result", *columns)
+    for column in table.columns:
+        column.overflow = "fold"
+    for target in targets:
+        status, cells = target_status(target), drops.cells(target)
+        figures = (plain(cells[name] or "-", "bold" if name == "drop" else "") for name in columns)
+        table.add_row(_name(target), plain(status, _STYLES[status]), *figures)
+    console.print("", table, plain(drops.legend(results), "dim"), sep="\n")
+
+
+def _name(target: Target) -> Text:
+    return plain(target.name + ("*" if target.emulated else ""))
+
+
 def _show_matrix(console: Console, results: Results, targets: list[Target]) -> None:
-    table = ruled_table("target", *results.stages, "layers", "loss")
+    table = ruled_table("target", *results.stages, "layers")
     table.columns[0].no_wrap = True
     for target in targets:
         statuses = {stage.name: stage_status(target, stage) for stage in target.stages}
         cells = [plain(statuses.get(name, "-"), _STYLES[statuses.get(name, "skip")]) for name in results.stages]
         layers = f"{target.coverage.compared}/{target.coverage.tensors}" if target.coverage else "-"
-        loss = f"{target.agreement.loss:.1%}" if target.agreement else "-"
-        table.add_row(plain(target.name + ("*" if target.emulated else "")), *cells, layers, loss)
+        table.add_row(_name(target), *cells, layers)
     console.print("", table, sep="\n")
-    if any(target.agreement for target in targets):
-        console.print(plain("loss: how far the results are from the reference's; not a drop in accuracy", "dim"))
 
 
 def _notes(targets: list[Target]) -> Iterator[str]:
     for target in targets:
         yield from (f"{target.name}{'*' if target.emulated else ''}: {note}" for note in target.notes)
         if target.coverage and target.coverage.probing_moved_output:
-            yield f"{target.name}: reading its layers moved its output; the verdict is from the untouched model"
+            yield f"{target.name}: reading its layers changed its output, so the verdict is from a run without that"
 
 
 def finding_title(finding: Finding) -> str:
     place = " ".join(filter(None, [finding.layer, finding.module and f"({finding.module})"]))
-    cause = f"[{finding.cause}]" + (" emulated" if finding.emulated else "")
-    return " ".join(filter(None, [f"{finding.target}, {finding.stage}:", place, cause]))
+    cause = f"[{finding.cause}]" + (" emulated" if finding.emulated and not finding.inferred else "")
+    return " ".join(filter(None, [f"{finding.target}, {finding.stage}:", place, cause, drops.inference(finding)]))
 
 
 def finding_line(finding: Finding) -> str:
-    return f"{finding_title(finding)} {finding.message}. {finding.fix}"
+    return f"{finding_title(finding)} - {finding.message.rstrip('.')}. {finding.fix}".rstrip()
 
 
 def _show_finding(console: Console, number: int, finding: Finding) -> None:

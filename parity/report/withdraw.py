@@ -1,35 +1,75 @@
-"""Taking back the last run's results when a command line does not parse, as any other bad input does."""
+"""Taking back the last run's results when a command ends before its run has started."""
 
-from argparse import ArgumentParser
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from contextlib import suppress
+from difflib import get_close_matches
 from pathlib import Path
 
 from parity.core.errors import ParityError
+from parity.core.options import GATE_OPTIONS, OPTIONS
 from parity.core.results import Results
 from parity.io.out import OutFolder
 from parity.report.diff_html import withdraw_diff
 from parity.report.publish import publish, publishing
-from parity.report.publish_gate import summarising
+from parity.report.publish_gate import JUNIT, SUMMARY, correct
+
+UNPARSED = "the command line did not parse"
+
+_COPIES = {"--junit": JUNIT, "--markdown": SUMMARY}
+_CHOOSING = ("model", "weights", "images", "inputs", "out")
+"""The options that the output folder depends on."""
 
 
-def withdraw(command: str, words: Sequence[str]) -> None:
-    """Only from a folder that `--out` names: with a mistyped `--model` or `--out`, the default is another run's."""
-    parser = ArgumentParser(add_help=False, allow_abbrev=False)
-    parser.add_argument("--out", nargs="?")  # With `?`, nothing can fail to parse.
-    if not (named := parser.parse_known_args(words)[0].out) or {"-h", "--help"} & set(words):
+def withdraw(command: str, words: Sequence[str], reason: str = UNPARSED, switches: Collection[str] = ()) -> None:
+    """From the folder that the line means, once its slips are corrected. `switches` are its flags with no value."""
+    if {"-h", "--help"} & set(words):
         return
-    folder = Path(named).expanduser()
-    with suppress(ParityError, OSError):  # The error in the command line is the one to tell.
-        out = OutFolder(folder)
-        if not out.holds("results.json", folder):
+    options, arguments = _read(words, switches)
+    results = Results(verdict="error", reason=reason)
+    for flag in options.keys() & _COPIES.keys():
+        with suppress(ParityError, OSError):  # Here and below, the first error is the one to tell.
+            correct(Path(options[flag]).expanduser(), _COPIES[flag], results)
+    with suppress(ParityError, OSError):
+        if "--out" in options:
+            folder = Path(options["--out"]).expanduser()
+        elif command == "diff":  # It has no default folder.
+            return
+        else:
+            folder = _default_folder(options, arguments)
+        if not OutFolder(folder).holds("results.json", folder):
             return
         if command == "diff":
             withdraw_diff(folder)
             return
-        results = Results(verdict="error", reason="the command line did not parse")
         with publishing(folder, ""):
-            if command == "gate" and out.holds("junit.xml", folder):
-                with summarising(folder) as summarise:
-                    summarise(results)
             publish(results, folder)
+
+
+def _read(words: Sequence[str], switches: Collection[str]) -> tuple[dict[str, str], list[str]]:
+    """Each option's value by its flag, or by the known flag that is nearest, and the words that belong to none."""
+    known = {option.flag: option.kind is not bool for option in (*OPTIONS, *GATE_OPTIONS)}
+    known |= dict.fromkeys(_COPIES, True) | dict.fromkeys(switches, False)
+    exact: dict[str, str] = {}
+    guessed: dict[str, str] = {}
+    arguments, left = [], list(words)
+    while left:
+        if not (word := left.pop(0)).startswith("-"):
+            arguments.append(word)
+            continue
+        typed, equals, value = word.partition("=")
+        flag = next(iter(get_close_matches("--" + typed.lstrip("-"), known, 1, 0.75)), typed)
+        if not equals and known.get(flag, True) and left and not left[0].startswith("-"):
+            value = left.pop(0)
+        if value:
+            (exact if flag == typed else guessed)[flag] = value
+    return guessed | exact, arguments
+
+
+def _default_folder(options: dict[str, str], arguments: list[str]) -> Path:
+    from parity.models.job import Job
+
+    given = {name: options[f"--{name}"] for name in _CHOOSING if f"--{name}" in options}
+    given = dict(zip(["weights"], arguments, strict=False)) | given
+    if "images" in given:
+        given.pop("inputs", None)
+    return Job.of(**given).out

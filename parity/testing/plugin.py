@@ -3,10 +3,12 @@
 import re
 import shlex
 import sys
+from typing import Any
 
 import pytest
 
 from parity.core.errors import ParityError, one_line
+from parity.core.libraries import clashes
 from parity.core.options import GATE_OPTIONS, OPTIONS
 from parity.core.processes import preload
 
@@ -31,19 +33,23 @@ def activate(config: pytest.Config, parser: pytest.Parser, args: list[str], targ
 class _Starter:
     def __init__(self, command: str, targets: list[str], args: list[str]) -> None:
         self._command, self._targets = command, targets
-        self._words = [re.sub("^--parity-", "--", arg) for arg in args]
-        self._reached = False
+        self._words = [re.sub("^--parity-", "--", arg) for arg in args if arg not in targets]
+        self._started, self._refusal = False, ""
 
     def withdraw_if_refused(self) -> None:
         """pytest has no hook for a command line or a conftest that it refuses, but cleans up while it raises."""
-        if not self._reached and sys.exc_info()[1]:
-            from parity.report.withdraw import withdraw
+        if self._refusal or (not self._started and sys.exc_info()[1]):
+            from parity.report.withdraw import UNPARSED, withdraw
 
-            withdraw("run", self._words)
+            withdraw("run", self._words, self._refusal or UNPARSED)
+
+    def pytest_terminal_summary(self, terminalreporter: Any) -> None:
+        for clash in clashes():
+            terminalreporter.write_line(f"warning: {clash}", yellow=True)
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_configure(self, config: pytest.Config) -> None:
-        self._reached = True
+        self._started = True
         if config.getoption("help") or set(self._targets).isdisjoint(config.args):
             return
         preload("parity.commands.session", "onnxruntime")
@@ -53,8 +59,9 @@ class _Starter:
         config.args[:] = [arg for arg in config.args if arg not in self._targets]
         options = {option.name: config.getoption(f"parity_{option.name}") for option in _OPTIONS}
         updating = bool(options.pop("update_baseline"))
-        job = Job.of(command=self._command, **options)
         try:
+            job = Job.of(command=self._command, **options)
             config.pluginmanager.register(Suite(config, job, updating), "parity-suite")
         except ParityError as error:
+            self._refusal = "" if hasattr(config, "workerinput") or config.getoption("collectonly") else one_line(error)
             raise pytest.UsageError(one_line(error)) from None

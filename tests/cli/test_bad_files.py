@@ -22,7 +22,7 @@ from parity.core import cache
 from tests.command import parity, pytest_front
 from tests.gating import detector, scenes
 
-PASSING_PAGE = "<title>Fit to ship"
+PASSING_PAGE = "<title>Passes"
 GOOD = ["--weights", "float.onnx", "--onnx", "float.onnx", "--images", "images", "--out", "out"]
 
 

@@ -50,7 +50,7 @@ def test_a_dropped_or_changed_value_is_noticed():
     ("command", "shown"),
     [
         ("run", "at /detect/score.2/score.2.2/Conv"),
-        ("gate", "mAP50-95 goes from"),
+        ("gate", "mAP50-95 drops by"),
         ("repair", "Within the goal of 0.05"),
     ],
 )

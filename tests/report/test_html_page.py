@@ -1,155 +1,16 @@
-"""The page, driven in headless Chromium. Every test also fails on a console error or a network request."""
-
-import os
-import shutil
+"""The page, driven in headless Chromium."""
 
 import numpy as np
-import pytest
 from msgspec.structs import replace
 
-from parity import api
 from parity.compare.stats import measure
-from parity.core.accuracy import Accuracy, BaselineComparison, Figure, Step
-from parity.core.evidence import Box, ClassMaps, ClassShare, Detection, Photo
-from parity.core.repair import Culprit, CurvePoint, FloatLayer, Repair, Study, StudyRow, Verification
-from parity.core.results import Agreement, Coverage, Finding, ImageResult, Layer, Results, StageResult, Target
-from parity.io.results import write_results
+from parity.core.evidence import ClassMaps, ClassShare
+from parity.core.results import Coverage, Results
 from parity.measure.evidence.layers import layer_detail
-from parity.measure.evidence.pictures import jpeg, png
+from parity.measure.evidence.pictures import png
+from tests.report.samples import SIGNAL, image, names, network, photo, repaired, with_accuracy
 
 AWKWARD = """</script><img src=x onerror="alert(1)"><!-- 'a' & "b" {{ 7 }} 卷积层"""
-SIGNAL = np.random.default_rng(0).normal(size=(1, 4, 6, 6)).astype(np.float32)
-
-
-def network(count=30):
-    stats = measure(SIGNAL, SIGNAL)
-    layers = [
-        Layer(
-            name=f"/block.{n // 10}/conv{n}",
-            op="Relu" if n % 3 else "Conv",
-            module=f"block.{n // 10}.conv{n}",
-            inputs=[f"/block.{(n - 1) // 10}/conv{n - 1}"],
-            precision="int8",
-            accumulated=replace(stats, rms_error=(n + 1) / 1000),
-            isolated=replace(stats, rms_error=(n * 7 % 30 + 1) / 10000),
-            limit=0.01,
-            impact=0.9 if n == 12 else 0.001,
-        )
-        for n in range(count)
-    ]
-    layers[12].detail, layers[12].dump = layer_detail("a", SIGNAL, SIGNAL.clip(-1, 1)), "dumps/a/0012.npz"
-    return layers
-
-
-def photo(seed=0, side=64):
-    box = Box(corners=(5, 5, 30, 40), score=0.9, label=0, outline=[[6, 6, 20, 8, 12, 30]])
-    other = replace(box, corners=(40, 5, 60, 40), label=1)
-    found = [Detection(change="lost", reference=box), Detection(change="new", actual=other)]
-    pixels = np.random.default_rng(seed).integers(0, 255, (side, side, 3), np.uint8)
-    return Photo(picture=jpeg(pixels), size=(64, 64), detections=found)
-
-
-def image(name, cost, shown=None):
-    return ImageResult(name=name, agreement=Agreement(cost=cost, weight=10, counts={"lost": 1}), photo=shown)
-
-
-@pytest.fixture
-def results():
-    def stages(engine):
-        return [StageResult(name="preprocess", status="pass"), StageResult(name="engine", status=engine, chained="far")]
-
-    broken = Target(
-        name="ort-int8",
-        status="fail",
-        stages=stages("fail"),
-        agreement=Agreement(cost=1, weight=2, counts={"lost": 3}),
-        images=[image("mild", 1, photo()), image("bare", 0), image("worst", 5, photo(1))],
-        layers=network(),
-    )
-    healthy = Target(name="ort-fp16", status="pass", emulated=True, stages=stages("pass"), layers=network(20))
-    finding = Finding(target="ort-int8", stage="engine", layer="/block.1/conv12", message="it clips", fix="Widen it.")
-    return Results(
-        verdict="fail",
-        stages=["preprocess", "engine"],
-        class_names=["cat", "dog"],
-        findings=[finding],
-        targets=[healthy, broken, Target(name="tensorrt", status="skip", reason="no driver")],
-    )
-
-
-def with_accuracy(results, name="cat"):
-    figure = Figure(name="mAP", value=0.4, reference=0.45, drop=0.05, interval=(0.03, 0.07), limit=0.01)
-    results.targets[1].accuracy = Accuracy(
-        **{"metric": "mAP", "map": 0.4, "reference_map": 0.45, "drop": 0.05, "interval": (0.03, 0.07)},
-        **{"confidence": 0.9, "limit": 0.01, "decision": "fail", "summary": "too far", "labelled": True, "images": 3},
-        figures=[figure],
-        classes=[*(replace(figure, name=f"c{n}") for n in range(20)), replace(figure, name=name, decision="fail")],
-        waterfall=[Step(stage="preprocess", value=0.44, drop=0.01), Step(stage="engine", value=0.4, drop=0.04)],
-        baseline=BaselineComparison(path=name, status="fail", summary="worse", figures=[figure], changes=[name]),
-    )
-    return results
-
-
-def repaired(name="conv"):
-    before, after = (Verification(runtime="ORT", images=9, loss=0.1, estimated_drop=drop) for drop in (0.4, 0.004))
-    repair = Repair(
-        **{"met": True, "summary": "Within the goal.", "precision": "int8", "max_drop": 0.01, "share": 0.9},
-        culprits=[Culprit(layer=name, module=None, cause="clipping", message="it clips")],
-        float_layers=[FloatLayer(name=name, share=0.1)],
-        curve=[
-            CurvePoint(label=f"{n} in float", share=1 - n / 10, loss=0.1, drop=0.02 / (1 + 3 * n)) for n in range(3)
-        ],
-        before=before,
-        after=after,
-    )
-    rows = [StudyRow(calibrator=c, images=8, loss=0.1, drop=0.02, coverage=0.5) for c in ("minmax", "entropy")]
-    study = Study(precision="int8", judged_images=9, rows=rows, advice="Use minmax.")
-    target = Target(name="ort-int8", status="pass", notes=["few images"])
-    return Results(verdict="pass", repair=repair, study=study, targets=[target])
-
-
-@pytest.fixture(scope="module")
-def browser():
-    missing = pytest.fail if os.environ.get("PARITY_REQUIRE_DATA") else pytest.skip
-    try:
-        from playwright.sync_api import sync_playwright
-    except ImportError:
-        missing("Playwright is not installed")
-    if not (program := shutil.which("chromium") or shutil.which("chromium-browser")):
-        missing("there is no chromium on the PATH")
-    with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=program)
-
-
-@pytest.fixture
-def expect(browser):
-    from playwright.sync_api import expect
-
-    expect.set_options(timeout=30_000)
-    return expect
-
-
-@pytest.fixture
-def show(browser, tmp_path):
-    """Save results, draw the page from the file alone, and open it."""
-    page, trouble = browser.new_page(viewport={"width": 1100, "height": 700}), []
-    page.on("console", lambda message: trouble.append(message.text))
-    page.on("pageerror", lambda error: trouble.append(str(error)))
-    page.on("dialog", lambda dialog: (trouble.append("a dialog"), dialog.dismiss()))
-    page.on("request", lambda request: request.is_navigation_request() or trouble.append(request.url))
-
-    def show(results, place=""):
-        write_results(results, tmp_path / "results.json")
-        page.goto(api.report(tmp_path).as_uri() + place)
-        return page
-
-    yield show
-    page.close()
-    assert trouble == []
-
-
-def names(page):
-    return page.locator(".target:not([hidden]) .layers tbody tr > td:first-child > :first-child")
 
 
 def test_it_opens_on_the_verdict_the_fix_and_the_culprit(show, results, expect):
@@ -216,9 +77,10 @@ def test_the_worst_image_comes_first_and_the_slider_shows_either_side(show, resu
     expect(page.locator(".viewer h3")).to_have_text("worst")
     seen = []
     page.locator(".photo").scroll_into_view_if_needed()
-    for key, labels in ("Home", ["lost cat", "new dog 0.90"]), ("End", ["cat 0.90"]):
+    for key, labels in ("End", ["lost cat", "new dog 0.90"]), ("Home", ["cat 0.90"]):
         page.get_by_role("slider").press(key)
         expect(page.locator(".label:visible")).to_have_text(labels)
+        expect(page.locator(".title:visible")).to_have_text("Target" if key == "End" else "Reference")
         corner = page.locator(".frame").bounding_box()
         # Only the target has a box whose right edge crosses this patch.
         patch = {"x": corner["x"] + 0.9 * corner["width"], "y": corner["y"] + 200, "width": 30, "height": 30}
@@ -246,12 +108,12 @@ def test_class_maps_and_predictions_are_drawn(show, results, expect):
 
 def test_a_failed_gate_shows_its_interval_waterfall_and_failed_class(show, results, expect):
     page = show(with_accuracy(results))
-    expect(page.locator(".lede")).to_contain_text("mAP goes from 0.450 to 0.400")
+    expect(page.locator(".lede")).to_contain_text("mAP drops by 0.0500 (90% interval 0.0300 to 0.0700; limit 0.01)")
     page.locator(".matrix a[href='#t1-accuracy']").click()
-    expect(page.get_by_text("0.0300 to 0.0700").first).to_be_in_viewport()
+    expect(page.locator("#t1-accuracy").get_by_text("0.0300 to 0.0700").first).to_be_in_viewport()
     first, second = page.locator(".waterfall .bar").all()
     assert first.get_attribute("x2") == second.get_attribute("x1")
-    expect(page.locator("#t1-accuracy").get_by_text("cat", exact=True).first).to_be_visible()
+    expect(page.get_by_text("failed among them: cat")).to_be_visible()
     expect(page.get_by_text("c19", exact=True)).to_be_hidden()
 
 

@@ -4,6 +4,9 @@ import pytest
 
 from parity.core.results import Agreement, Finding, Results, StageResult, Target
 from parity.report.html.words import sentence, verdict
+from tests.report.samples import failing, with_accuracy
+
+GATED = with_accuracy(failing()).targets[1].accuracy
 
 
 def target(name, status="pass", **fields):
@@ -14,11 +17,13 @@ def target(name, status="pass", **fields):
 @pytest.mark.parametrize(
     ("targets", "title", "caveat"),
     [
-        ([target("a")], "Fit to ship", "a matches the reference."),
-        ([target("a"), target("b", "skip")], "Fit to ship", "Not checked: b."),
-        ([target("a"), target("b", emulated=True)], "Fit to ship", "b ran only in emulation."),
+        ([target("a")], "Passes", "a matches the reference. To decide a release, run parity gate on your data set."),
+        ([target("a"), target("b", "skip")], "Passes", "Not checked: b."),
+        ([target("a"), target("b", emulated=True)], "Passes", "b ran only in emulation."),
         ([target("a", emulated=True)], "Passes in emulation", "a ran only in emulation."),
         ([target("a", agreement=None)], "The layers match", "not the final results."),
+        ([target("a", accuracy=GATED), target("b")], "Passes", "run parity gate on your data set."),
+        ([target("a", accuracy=GATED), target("b", "skip")], "Fit to ship", "measured on 3 inputs. Not checked: b."),
     ],
 )
 def test_a_pass_names_what_it_does_not_cover(targets, title, caveat):
@@ -29,7 +34,7 @@ def test_a_pass_names_what_it_does_not_cover(targets, title, caveat):
 
 def test_a_pass_of_some_stages_says_which():
     opening = verdict(Results(verdict="pass", stages=["preprocess", "engine", "nms"], targets=[target("a")]))
-    assert opening.text.endswith("Only the preprocess and nms stages were checked.")
+    assert "Only the preprocess and nms stages were checked." in opening.text
 
 
 def test_a_failure_names_its_targets_its_harm_and_its_stages():
@@ -39,7 +44,7 @@ def test_a_failure_names_its_targets_its_harm_and_its_stages():
     opening = verdict(Results(verdict="fail", targets=targets, findings=findings))
     assert opening.title == "Do not ship b and c"
     assert opening.text == (
-        "With c, the results differ by 25.0% (3 kept, 1 lost). The faults are in the preprocess and nms stages."
+        "With c, the results change: 3 kept, 1 lost. The faults are in the preprocess and nms stages."
     )
 
 

@@ -4,6 +4,7 @@ import math
 
 import numpy as np
 
+from parity.compare.channels import drowned
 from parity.core.evidence import Element, LayerDetail
 from parity.core.results import Layer
 from parity.core.tensors import Array
@@ -43,6 +44,9 @@ def layer_detail(image: str, wanted: Array, got: Array, quantiser: Quantiser | N
     finite = [side[np.isfinite(side)] for side in (wanted, got)]
     span = _span(finite)
     counts = [np.histogram(side.astype(np.float64), _BINS, span)[0].tolist() for side in finite]
+    channels = _channels(wanted, errors) if errors.ndim > 2 else []
+    if lost := drowned(channels, step):  # The larger errors of the channels that are sound would hide them.
+        errors = np.where(np.isin(np.arange(errors.shape[1]), lost).reshape(-1, *[1] * (errors.ndim - 2)), errors, 0)
     plane = errors.reshape(-1, *errors.shape[-2:]).max(0) if errors.ndim > 2 else None
     return LayerDetail(
         image=image,
@@ -52,7 +56,7 @@ def layer_detail(image: str, wanted: Array, got: Array, quantiser: Quantiser | N
         actual_counts=counts[1],
         clip=clip,
         step=step,
-        channels=_channels(wanted, errors) if errors.ndim > 2 else [],
+        channels=channels,
         heat=heat_map(plane, _HEAT_SIDE) if plane is not None and plane.size > 1 else None,
         worst=_worst(wanted, got, errors),
     )

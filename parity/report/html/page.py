@@ -8,10 +8,12 @@ import msgspec
 
 from parity.core.accuracy import STAGE as GATE
 from parity.core.results import Finding, Results
+from parity.core.words import plural, some
+from parity.report import drops
 from parity.report.html import words
-from parity.report.html.payload import payload, place_of
+from parity.report.html.payload import named_layers, payload, place_of, places_of
 from parity.report.html.render import render, source
-from parity.report.statuses import run_status, target_status
+from parity.report.statuses import run_status, stage_status, target_status
 
 _SCRIPTS = (
     "elements",
@@ -32,16 +34,25 @@ def report_page(results: Results) -> str:
     numbers = {target.name: number for number, target in enumerate(results.targets)}
 
     def link(finding: Finding) -> str | None:
-        """To the finding's layer, or else its stage."""
+        """To the finding's layer, or its layers, or else its stage. A layer that was not compared has no place."""
         if (number := numbers.get(finding.target)) is None:
             return None
         target = results.targets[number]
         if (place := place_of(finding, target)) is not None:
             return f"#t{number}-layer-{place}"
+        if finding.layer or named_layers(finding):
+            index = next(index for index, other in enumerate(results.findings) if other is finding)
+            return f"#t{number}-finding-{index}" if not finding.layer and places_of(finding, target) else None
         if finding.stage == GATE and target.accuracy:
             return f"#t{number}-accuracy"
         stages = [stage.name for stage in words.stages(target)]
         return f"#t{number}" + (f"-stage-{stages.index(finding.stage)}" if finding.stage in stages else "")
+
+    def layer_links(finding: Finding) -> dict[str, str | None]:
+        """Each layer that it speaks of, and where the page shows it."""
+        number = numbers.get(finding.target)
+        places = {} if number is None else places_of(finding, results.targets[number])
+        return {name: f"#t{number}-layer-{places[name]}" if name in places else None for name in named_layers(finding)}
 
     return render(
         "report.html",
@@ -49,7 +60,13 @@ def report_page(results: Results) -> str:
         verdict=words.verdict(results),
         leading=words.leading_target(results),
         link=link,
+        layer_links=layer_links,
+        plural=plural,
+        some=some,
         words=words,
+        drops=drops,
+        noun=drops.input_noun(results),
+        stage_status=stage_status,
         run_status=run_status,
         target_status=target_status,
         gate=GATE,

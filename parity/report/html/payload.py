@@ -6,10 +6,12 @@ from typing import Any
 import msgspec
 from msgspec import Struct
 
+from parity.compare.channels import drowned
 from parity.compare.detections import describe
 from parity.core.evidence import LayerDetail
 from parity.core.results import Finding, ImageResult, Layer, Results, Target
 from parity.core.stats import Stats
+from parity.report.drops import input_noun
 
 LAYER_BYTES = 4_000_000
 PHOTO_BYTES = 3_000_000
@@ -36,22 +38,42 @@ class LayerRow(Struct, kw_only=True, omit_defaults=True):
     culprit: bool = False
     dump: str | None = None
     detail: LayerDetail | None = None
+    drowned: list[int] = []
+    """The channels of its detail that its quantiser's step is too coarse for."""
 
 
 def payload(results: Results) -> dict[str, Any]:
     budget = LAYER_BYTES // max(1, sum(bool(target.layers) for target in results.targets))
-    ranked = [sorted(t.images, key=lambda i: (i.photo is None, -i.agreement.cost)) for t in results.targets]
+    ranked = [sorted(t.images, key=lambda i: (-i.agreement.cost, i.photo is None)) for t in results.targets]
     pictures, shown = _photos(ranked)
     targets = [
         {
             "layers": _layers(target, results.findings, budget),
             "layerCount": len(target.layers),
+            "findings": {
+                index: list(places_of(finding, target).values())
+                for index, finding in enumerate(results.findings[:_CULPRITS])
+                if finding.target == target.name
+            },
             "images": [_image(image, shown.get(id(image))) for image in images[:LISTED_IMAGES]],
             "imageCount": max(len(images), target.accuracy.images if target.accuracy else 0),
         }
         for target, images in zip(results.targets, ranked, strict=True)
     ]
-    return {"classNames": results.class_names, "targets": targets, "pictures": pictures, "repair": results.repair}
+    shared = {"classNames": results.class_names, "noun": input_noun(results), "repair": results.repair}
+    return shared | {"targets": targets, "pictures": pictures}
+
+
+def named_layers(finding: Finding) -> list[str]:
+    """For a finding about several layers."""
+    names = finding.evidence.get("layers") or finding.evidence.get("layers_without_scale") or []
+    return [] if names == [finding.layer] else [name for name in names if isinstance(name, str)]
+
+
+def places_of(finding: Finding, target: Target) -> dict[str, int]:
+    """Those of its `named_layers` that were compared."""
+    names = set(named_layers(finding))
+    return {layer.name: place for place, layer in enumerate(target.layers if names else ()) if layer.name in names}
 
 
 def place_of(finding: Finding, target: Target) -> int | None:
@@ -98,6 +120,7 @@ def _row(layer: Layer, place: int, inputs: list[int], culprit: bool) -> LayerRow
         culprit=culprit,
         dump=layer.dump,
         detail=layer.detail,
+        drowned=drowned(layer.detail.channels, layer.detail.step) if layer.detail else [],
     )
 
 

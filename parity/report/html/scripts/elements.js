@@ -11,8 +11,9 @@ function fill(element, ...children) {
 
 function build(element, attributes, children) {
   for (const [name, value] of Object.entries(attributes)) {
+    if (value == null) continue;
     if (name.startsWith("on")) element.addEventListener(name.slice(2), value);
-    else if (value != null) element.setAttribute(name, value);
+    else element.setAttribute(name, value);
   }
   return fill(element, children);
 }

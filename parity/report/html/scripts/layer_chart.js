@@ -13,7 +13,7 @@ function layerChart(layers, total, first, choose) {
 
   const rows = [
     {
-      field: "accumulated", title: "Accumulated error", caption: "all that has built up, as a share of the signal",
+      field: "accumulated", title: "Accumulated error", caption: "with that of earlier layers, as a share of the signal",
       y: logarithmic(values("accumulated"), percent),
       draw: (frame) => line(points(frame, layers, "accumulated")),
     },
@@ -27,7 +27,7 @@ function layerChart(layers, total, first, choose) {
       ],
     },
     {
-      field: "impact", title: "Impact", caption: "its share of the harm to the results, emulated",
+      field: "impact", title: "Impact", caption: "its share of the change in the results, emulated",
       y: linear(0, largest([0, ...values("impact")]), percent),
       draw: (frame) => [[layers], [culprits, "fail"]].map(([some, tone]) =>
         stems(frame, points(frame, some, "impact"), Math.min(8, Math.max(1.5, pitch(frame) - 1)), tone)),
@@ -39,7 +39,7 @@ function layerChart(layers, total, first, choose) {
   const mark = (layer) => {
     chosen = layer;
     for (const { frame, cursor } of cursors.values()) {
-      fill(cursor, upright(frame, frame.x(layer.at), "cursor"));
+      fill(cursor, layer && upright(frame, frame.x(layer.at), "cursor"));
     }
   };
   const figures = rows.map((row, index) => {
@@ -66,7 +66,7 @@ function layerChart(layers, total, first, choose) {
   };
   const step = (event) => {
     const next = layers[layers.indexOf(chosen) + { ArrowLeft: -1, ArrowRight: 1 }[event.key]];
-    if (next) choose(next);
+    if (next) choose(next, true);
   };
   const element = html("div", {
     class: "along", tabindex: 0, role: "group", "aria-label": "Errors by layer. The arrow keys choose a layer.",

@@ -24,9 +24,10 @@ function layerDetail(layer, layers, link) {
   return [
     html("h3", {}, html("code", {}, layer.name), layerTag(layer)),
     html("p", { class: "note" }, about.filter(Boolean).join(" · ")),
-    detail && html("div", { class: "panels" }, histograms(detail), detail.worst.length
-      ? [channelErrors(detail), heatMap(detail), worstElements(detail)]
-      : figure("Error", "none: both sides are identical on this image")),
+    layer.drowned && html("p", { class: "fail" }, drownedText(detail, layer.drowned)),
+    detail && html("div", { class: "panels" }, layer.drowned ? channelSizes(detail, layer.drowned) : histograms(detail), detail.worst.length
+      ? [channelErrors(detail, layer.drowned), heatMap(detail), worstElements(detail)]
+      : figure("Error", `none: both sides are identical on this ${data.noun}`)),
     html("dl", {}, facts.filter(([, value]) => value).map(([name, value]) => [html("dt", {}, name), html("dd", {}, value)])),
     !layer.dump && html("p", { class: "note" }, "Its values were not saved. --dump-layers dumps every layer."),
   ];
@@ -48,13 +49,30 @@ function histograms({ span: [low, high], reference_counts: wanted, actual_counts
     ]));
 }
 
-function channelErrors({ channels, shape }) {
+function drownedText({ channels, shape, step }, drowned) {
+  const whole = channels.length === shape[1];
+  return `${drowned.length} of ${whole ? "its" : "the"} ${channels.length} channels${whole ? "" : " drawn"} are smaller than one step of ` +
+    `the scale (${number(step)}), and lose most of their signal. The larger channels hide this in the figures above.`;
+}
+
+const channelAxis = (shape) => linear(-1, shape[1], (index) => (Number.isInteger(index) ? String(index) : ""));
+
+function channelSizes({ channels, shape, step }, drowned) {
+  const y = logarithmic([step / 10, ...channels.map(([, , signal]) => signal)], number);
+  const caption = ["RMS of the reference", key("limit", `one step, ${number(step)}`)];
+  return figure("Size by channel", caption, plot({ title: "Size by channel", height: 150, x: channelAxis(shape), y }, (frame) => [
+    across(frame, frame.y(step), "limit"),
+    [false, true].map((lost) => dots(channels.filter(([index]) => drowned.includes(index) === lost)
+      .map(([index, , signal]) => [frame.x(index), frame.y(signal)]), 5, lost ? "fail" : "")),
+  ]));
+}
+
+function channelErrors({ channels, shape }, drowned) {
   if (channels.length < 2) return null;
   const shares = channels.map(([, error, signal]) => (error > 0 ? Math.min(1, error / signal) : 0));
   const [channel, error] = channels.reduce((worst, other) => (other[1] > worst[1] ? other : worst));
-  const x = linear(-1, shape[1], (index) => (Number.isInteger(index) ? String(index) : ""));
-  const size = { title: "Error by channel", height: 150, x, y: linear(0, largest(shares), percent) };
-  const caption = `as a share of its signal${error ? `; largest in size at ${channel}` : ""}`;
+  const size = { title: "Error by channel", height: 150, x: channelAxis(shape), y: linear(0, largest(shares), percent) };
+  const caption = `as a share of its signal${error && !drowned ? `; the largest error is in channel ${channel}` : ""}`;
   return figure("Error by channel", caption, plot(size, (frame) => stems(
     frame, channels.map(([index], i) => [frame.x(index), frame.y(shares[i])]),
     Math.min(16, Math.max(1, (0.7 * (frame.right - frame.left)) / channels.length)))));

@@ -2,6 +2,7 @@
 
 const FIRST_ROWS = 10;
 const MORE_ROWS = 200;
+const NATURALLY = new Intl.Collator("en", { numeric: true });
 const LAYER_COLUMNS = [
   { field: "at", title: "Layer" },
   { field: "op", title: "Operator", kind: "minor" },
@@ -19,15 +20,16 @@ function blockOf(layer) {
   return place.match(/^.*?(?:^|\.)\d+(?=\.|$)/)?.[0] ?? (place.split(".")[0] || "no module");
 }
 
-/** Returns the element, and `mark`, which shows the chosen layer. */
+/** Returns the element, `mark`, which shows the chosen layer, and `only`, which keeps the layers at some places. */
 function layerTable(layers, link) {
   const shown = LAYER_COLUMNS.filter(({ field }) => layers.some((layer) => layer[field] != null));
   // Until a column is chosen, `layers` keeps the order that it came in: most suspect first.
-  const state = { column: null, descending: true, most: FIRST_ROWS, opened: new Set(), chosen: null };
+  const state = { column: null, descending: true, most: FIRST_ROWS, opened: new Set(), chosen: null, only: null, title: "" };
   const restart = () => update({ most: FIRST_ROWS });
   const filter = html("input", { type: "search", placeholder: "Filter by name, operator or module", "aria-label": "Filter layers", oninput: restart });
   const grouped = html("input", { type: "checkbox", onchange: restart });
   const tally = html("output");
+  const all = html("button", { class: "link", onclick: () => only(null) }, "Show all layers");
   const more = html("button", { class: "link more", onclick: () => update({ most: state.most + MORE_ROWS }) });
   const headings = shown.map((column) => html("th", { class: column.kind, scope: "col" }, html("button", {
     onclick: () => update({ column, descending: state.column === column ? !state.descending : !!column.figure }),
@@ -37,10 +39,10 @@ function layerTable(layers, link) {
 
   function sorted(rows) {
     if (!state.column) return rows;
-    const { field } = state.column;
+    const field = state.column.field === "module" && rows[0]?.members ? "name" : state.column.field;
     const sign = state.descending ? -1 : 1;
     return [...rows].sort(({ [field]: a }, { [field]: b }) =>
-      (a == null) - (b == null) || sign * (a > b ? 1 : a < b ? -1 : 0));
+      (a == null) - (b == null) || sign * (typeof a === "string" ? NATURALLY.compare(a, b) : a - b || 0));
   }
 
   const cells = (row) => shown.slice(1).map(({ field, kind, figure }) => html("td", { class: kind },
@@ -84,7 +86,7 @@ function layerTable(layers, link) {
     const words = filter.value.toLowerCase().split(/\s+/);
     const found = sorted(layers.filter((layer) => {
       const text = [layer.name, layer.op, layer.module, layer.precision].join(" ").toLowerCase();
-      return words.every((word) => text.includes(word));
+      return (!state.only || state.only.has(layer.at)) && words.every((word) => text.includes(word));
     }));
     const rows = grouped.checked
       ? sorted(groups(found)).flatMap((group) => [group, ...(state.opened.has(group.name) ? group.members : [])])
@@ -96,7 +98,8 @@ function layerTable(layers, link) {
       else heading.removeAttribute("aria-sort");
     });
     const part = found.length < layers.length ? `${count(found.length)} of ` : "";
-    fill(tally, `${part}${count(layers.length)} layers${state.column ? "" : ", most suspect first"}`);
+    fill(tally, `${part}${count(layers.length)} layers${state.only ? `: those of ${state.title}` : ""}${state.column ? "" : ", most suspect first"}`);
+    all.hidden = !state.only;
     more.hidden = rows.length <= state.most;
     fill(more, `Show ${count(Math.min(MORE_ROWS, rows.length - state.most))} more`);
     mark(state.chosen);
@@ -107,7 +110,12 @@ function layerTable(layers, link) {
     for (const row of body.rows) row.setAttribute("aria-current", row.dataset.at === String(layer?.at));
   }
 
+  function only(places, title) {
+    if (places || state.only) update({ only: places && new Set(places), title, most: places ? MORE_ROWS : FIRST_ROWS });
+    return controls;
+  }
+
   update({});
-  const controls = html("div", { class: "controls" }, filter, html("label", {}, grouped, " Group by module"), tally);
-  return { element: [controls, html("div", { class: "wide" }, element), more], mark };
+  const controls = html("div", { class: "controls", tabindex: -1 }, filter, html("label", {}, grouped, " Group by module"), tally, all);
+  return { element: [controls, html("div", { class: "wide" }, element), more], mark, only };
 }

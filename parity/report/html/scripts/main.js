@@ -1,4 +1,4 @@
-// Showing one target at a time, and following links such as #t1, #t1-stage-0 and #t1-layer-42.
+// Showing one target at a time, and following links such as #t1, #t1-stage-0, #t1-layer-42 and #t1-finding-2.
 
 const layerChoosers = new Map();
 
@@ -14,21 +14,24 @@ function showTarget(article) {
 }
 
 function follow(hash) {
-  const [, id, layer] = hash.match(/^#(t\d+)(?:-layer-(\d+))?/) ?? [];
+  const [, id, kind, index] = hash.match(/^#(t\d+)(?:-(layer|finding)-(\d+))?/) ?? [];
   const article = id && document.getElementById(id);
+  if (!(article || leading)) return;
+  showTarget(article || leading);
+  const layers = layerChoosers.get(article || leading);
+  if (!kind) layers?.reset();
   if (!article) return;
-  showTarget(article);
-  const place = (layer ? layerChoosers.get(article)?.(Number(layer)) : document.getElementById(hash.slice(1))) ?? article;
+  const place = (kind ? layers?.[kind](Number(index)) : document.getElementById(hash.slice(1))) ?? article;
   if (place.matches("details")) place.open = true;
-  place.scrollIntoView({ block: layer ? "nearest" : "start" });
+  place.scrollIntoView({ block: kind === "layer" ? "nearest" : "start" });
   (place.matches("details") ? place.firstElementChild : place).focus({ preventScroll: true });
 }
 
 const curve = document.querySelector("[data-draw=curve]");
 if (curve) drawCurve(curve, data.repair);
 const leading = document.querySelector(".target:not([hidden])");
-if (leading) showTarget(leading);
 follow(location.hash);
 addEventListener("hashchange", () => follow(location.hash));
 // A link to where the address already points changes no hash, but the reader may have moved on since.
-addEventListener("click", ({ target }) => target.closest("a")?.hash === location.hash && follow(location.hash));
+addEventListener("click", ({ target, defaultPrevented }) =>
+  !defaultPrevented && target.closest("a")?.hash === location.hash && follow(location.hash));

@@ -1,0 +1,90 @@
+"""A target's drop in the task's metric, as every view gives it first."""
+
+import re
+
+from parity.core.results import Drop, Finding, Results, Target
+from parity.core.words import plural
+
+COLUMNS = "drop", "interval", "limit", "basis", "ms"
+
+
+def drop_of(target: Target) -> Drop | None:
+    """Results that were saved without a `drop` have the gate's figures instead, or none."""
+    if target.drop or not (gate := target.accuracy):
+        return target.drop
+    return Drop(
+        metric=gate.metric,
+        value=gate.drop,
+        low=gate.interval[0],
+        high=gate.interval[1],
+        measured=gate.labelled,
+        confidence=gate.confidence,
+        limit=gate.limit,
+        inputs=gate.images,
+    )
+
+
+def input_noun(results: Results) -> str:
+    counted = re.search(r"\bon [\d,]+ (\w+ )?(image|scene|photo)", results.headline)
+    return "image" if counted or "preprocess" in results.stages else "input"
+
+
+def decimal(value: float) -> str:
+    return f"{round(value, 4) + 0.0:.4f}"  # Without the sign of a negative zero.
+
+
+def interval(low: float, high: float) -> str:
+    return f"{decimal(low)} to {decimal(high)}"
+
+
+def cells(target: Target) -> dict[str, str]:
+    """By column; empty where the target has no such figure."""
+    drop, ms = drop_of(target), target.latency_ms
+    figures = [""] * 4
+    if drop:
+        limit = "" if drop.limit is None else f"{drop.limit:g}"
+        figures = [decimal(drop.value), interval(drop.low, drop.high), limit, _basis(drop)]
+    return dict(zip(COLUMNS, [*figures, "" if ms is None else f"{ms:.3g}" if ms < 100 else f"{ms:.0f}"], strict=True))
+
+
+def columns(results: Results) -> list[str]:
+    """Those that some target fills."""
+    rows = [cells(target) for target in results.targets]
+    return [name for name in COLUMNS if any(row[name] for row in rows)]
+
+
+def legend(results: Results) -> str:
+    """What the figures in `columns` mean."""
+    drops = [drop for target in results.targets if (drop := drop_of(target))]
+    parts = []
+    if drops:
+        metrics = " or ".join(dict.fromkeys(drop.metric for drop in drops))
+        parts.append(f"The drop is the {metrics} that is lost, with its {drops[0].confidence:.0%} interval.")
+    if not all(drop.measured for drop in drops):
+        parts.append("An estimate uses no labels.")
+    if "ms" in columns(results):
+        parts.append(f"ms is the network's time for one {input_noun(results)}.")
+    return " ".join(parts)
+
+
+def drop_text(target: Target, noun: str) -> str:
+    """Such as `mAP50-95 drops by 0.0120 (90% interval 0.0080 to 0.0170; limit 0.02), estimated on 8 images`."""
+    if not (drop := drop_of(target)):
+        return ""
+    change = f"{'rises' if round(drop.value, 4) < 0 else 'drops'} by {decimal(abs(drop.value))}"
+    spread = f"{drop.confidence:.0%} interval{' of the drop' if change.startswith('rises') else ''}"
+    limit = "" if drop.limit is None else f"; limit {drop.limit:g}"
+    count = f" on {plural(drop.inputs, noun)}" if drop.inputs else ""
+    return f"{drop.metric} {change} ({spread} {interval(drop.low, drop.high)}{limit}), {_basis(drop)}{count}"
+
+
+def _basis(drop: Drop) -> str:
+    return "measured" if drop.measured else "estimated"
+
+
+def inference(finding: Finding) -> str:
+    """Empty for a finding that was seen, or proved by emulation alone."""
+    if not finding.inferred:
+        return ""
+    share = finding.evidence.get("explained")
+    return "inferred from the outputs" + ("" if share is None else f", explains {share:.0%} of their error")
