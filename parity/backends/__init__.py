@@ -2,4 +2,6 @@
 
 from parity.core.registry import Registry
 
-BACKENDS = Registry("backend", __name__, "BACKEND", ["torch", "onnxruntime", "tensorrt", "cuda"])
+BACKENDS = Registry(
+    "backend", __name__, "BACKEND", ["torch", "onnxruntime", "tensorrt", "cuda", "openvino", "litert", "ncnn"]
+)

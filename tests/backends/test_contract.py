@@ -1,4 +1,4 @@
-"""What every backend owes every stage. A new backend is added to these by registering it."""
+"""What every backend owes every stage, and the network. A new backend is added to these by registering it."""
 
 from functools import cache
 from pathlib import Path
@@ -9,15 +9,28 @@ import torch
 from torchvision.ops import batched_nms
 
 from parity.backends import BACKENDS
+from parity.backends.native import FileBackend
 from parity.core.case import Case, DecodeSettings, NmsSettings, PreprocessSettings
-from parity.core.tensors import Sample
+from parity.core.tensors import Sample, to_numpy
+from parity.graph.session import Session
+from parity.graph.units import as_consumed
+from parity.models.job import Job
+from parity.models.reference import Reference
+from parity.models.source import ModelSource
 from parity.stages.decode import Decode
 from parity.stages.heads import DecodedHead
 from parity.stages.nms import Nms, greedy
 from parity.stages.preprocess import Preprocess
 from parity.stages.restore import Restore
+from tests.backends.native_files import distance, opened
 
-ON_THE_CPU = ("torch", "onnxruntime")
+NEED_A_GPU = ("tensorrt", "cuda")
+OWN_FILES = {
+    "openvino": ("yolov8n_int8_openvino", (1, 3, 640, 640)),
+    "litert": ("yolov8n_192_int8.tflite", (1, 3, 192, 192)),
+    "ncnn": ("rfb320.param", (1, 3, 240, 320)),
+}
+BUILDING = [name for name in BACKENDS.names() if not issubclass(BACKENDS.load(name), FileBackend)]
 RESIZES = [
     PreprocessSettings(),
     PreprocessSettings(sampling="cubic", pad_value=127, centered=False, channels="bgr"),
@@ -26,7 +39,11 @@ RESIZES = [
 ]
 
 
-@pytest.fixture(params=[pytest.param(n, marks=() if n in ON_THE_CPU else pytest.mark.gpu) for n in BACKENDS.names()])
+def marked(name, *values):
+    return pytest.param(*values or (name,), marks=pytest.mark.gpu if name in NEED_A_GPU else ())
+
+
+@pytest.fixture(params=map(marked, BUILDING))
 def backend(request):
     return request.param
 
@@ -96,3 +113,63 @@ def test_the_reference_nms_is_torchvisions(seed):
     boxes = torch.tensor(rows)
     kept = batched_nms(boxes[:, :4], boxes[:, 4], boxes[:, 5], 0.45)[:100]
     np.testing.assert_array_equal(greedy(rows, NmsSettings(0.45, max_detections=100)), rows[kept])
+
+
+@pytest.fixture(
+    scope="module",
+    params=[*(marked(name, (name, "built")) for name in BUILDING), *(marked(x, (x, "file")) for x in OWN_FILES)],
+    ids=lambda param: "-".join(param),
+)
+def engine(request):
+    """Built from the bundled classifier, or opened from a file as another project shipped it."""
+    name, origin = request.param
+    if origin == "file":
+        file, shape = OWN_FILES[name]
+        return opened(request.getfixturevalue("data") / "field" / file, shape)
+    reference = Reference(Job.of("classifier", limit=1))
+    return BACKENDS.load(name)(reference.case).engine(ModelSource(reference), "fp32")
+
+
+def feeds_of(engine, seed=0):
+    return {spec.name: np.random.default_rng(seed).random(spec.sizes, np.float32) for spec in engine.inputs}
+
+
+def tolerance(engine):
+    """In INT8, roundings that fall the other way grow from layer to layer."""
+    return {"fp32": 1e-4, "tf32": 1e-2, "int8": 0.3}[engine.loosest_precision]
+
+
+def test_an_engine_gives_its_graphs_outputs_as_fresh_arrays(engine):
+    outputs = engine.run(feeds_of(engine))
+    kept = {name: array.copy() for name, array in outputs.items()}
+    other = engine.run(feeds_of(engine, seed=1))
+    written = Session(engine.graph, literal=True).run(feeds_of(engine))
+    assert list(outputs) == list(written)
+    for name, array in outputs.items():
+        assert (
+            array.dtype == np.float32 and np.array_equal(array, kept[name]) and not np.array_equal(array, other[name])
+        )
+        assert distance(array, written[name]) < tolerance(engine) / 4
+
+
+def test_a_probe_shows_every_convolution_under_the_graphs_name(engine):
+    graph, feeds = engine.graph, feeds_of(engine)
+    wanted = [as_consumed(graph, node.output[0]) for node in graph.nodes if node.op_type == "Conv"]
+    before = engine.run(feeds)
+    probed = {name: to_numpy(tensor).copy() for name, tensor in engine.probe(wanted)(feeds).items()}
+    assert probed.keys() >= {*wanted, *before}
+    written = Session(graph.exposing(wanted), literal=True).run(feeds)
+    assert max(distance(probed[name], array) for name, array in written.items()) < tolerance(engine)
+    assert {name for some in engine.stream(wanted)(feeds) for name in some} == probed.keys()
+    assert all(np.array_equal(array, before[name]) for name, array in engine.run(feeds).items())
+
+
+def test_a_probe_leaves_out_what_it_cannot_show(engine):
+    assert list(engine.probe(["no such tensor"])(feeds_of(engine))) == [spec.name for spec in engine.graph.outputs]
+
+
+def test_layer_info_is_by_node_and_tells_integer_kernels(engine):
+    info = engine.layer_info()
+    assert info.keys() <= engine.graph.by_name.keys()
+    ran = {info[node.name].precision for node in engine.graph.nodes if node.op_type == "Conv" and node.name in info}
+    assert ran == {"int8"} if engine.precision == "int8" else ran <= {"fp32", "tf32"}
