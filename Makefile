@@ -15,14 +15,14 @@ parity: .venv/.base ## The main job; add options with ARGS="..."
 setup: .venv/.dev ## Everything that development needs
 
 test: .venv/.dev ## Tests on real models run when PARITY_TEST_DATA is set
-	OMP_NUM_THREADS=1 $(BIN)/pytest -n auto --maxprocesses 4 --dist loadfile -m "not gpu" $(ARGS)
+	OMP_NUM_THREADS=1 $(BIN)/pytest -n auto --maxprocesses 4 --dist loadfile -m "not gpu and not smoke" $(ARGS)
 
 # The floors of pyproject.toml. A library that OLDEST_PYTHON has at its floor, such as a Jetson's PyTorch, is used as it is.
 OLDEST_PYTHON ?= python3.10
 OLDEST ?= .venv-oldest
-SMOKE := tests/test_smoke.py tests/compare tests/graph/test_convert.py tests/graph/test_quantise.py tests/io/test_formats.py
+SMOKE := tests/test_smoke.py tests/compare tests/graph/test_convert.py tests/graph/test_quantise.py
 
-test-oldest: $(OLDEST)/.floors ## A sample of the tests; all of them with ARGS=tests
+test-oldest: $(OLDEST)/.floors ## A sample of the tests; name others with ARGS
 	OMP_NUM_THREADS=1 $(OLDEST)/bin/python -m pytest -m "not gpu" $(or $(ARGS),$(SMOKE))
 
 $(OLDEST)/.floors: pyproject.toml

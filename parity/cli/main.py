@@ -116,14 +116,14 @@ def _command() -> str | None:
     return next((name for name in get_close_matches("".join(sys.argv[1:2]), names, 1) if name in _PUBLISHING), None)
 
 
-def _withdraw(*reason: str) -> None:
+def _withdraw(reason: str = "") -> None:
     """The run may never have started, and the last run's pass would stay."""
     if command := _command():
-        from parity.report.withdraw import withdraw
+        from parity.report.withdraw import UNPARSED, withdraw
 
         parameters = typer.main.get_group(app).commands[command].params
         switches = [flag for one in parameters if getattr(one, "is_flag", False) for flag in one.opts]
-        withdraw(command, sys.argv[2:], *reason, switches=switches)
+        withdraw(command, sys.argv[2:], reason or UNPARSED, switches)
 
 
 def _warn_of_clashes() -> None:
