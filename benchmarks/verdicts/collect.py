@@ -1,5 +1,6 @@
 """Running each deployment of a model once: on all labelled inputs for its true drop, and on views for the trials."""
 
+import msgspec
 import numpy as np
 from onnx import numpy_helper
 
@@ -58,6 +59,15 @@ def networks(reference):
     }
 
 
+def harsher_networks(graph):
+    """Classifiers and U-Nets lose too little from the others."""
+    return {
+        "4-bit weights": rounded(graph, 4),
+        "3-bit weights": rounded(graph, 3),
+        **{f"gains wrong by {spread:g} in a layer": wrong_gains(graph, spread) for spread in (0.45, 0.6, 0.75, 0.9)},
+    }
+
+
 def output_faults(scorer):
     """Faults after the network, by name: the network that each follows, and the fault."""
     if getattr(scorer, "decode", None) not in (truth.yolov8_rows, truth.yolov5_rows):
@@ -90,8 +100,9 @@ def output_faults(scorer):
 def collect(model):
     """For each deployment and for `FLOAT`: its accuracy, and its `Predictions` by input and view."""
     reference, scorer = model.reference, model.scorer
+    graphs = networks(reference) | ({} if isinstance(scorer, truth.Detections) else harsher_networks(reference.graph))
     with threads_per_session(1):
-        sessions = {name: Session(graph) for name, graph in networks(reference).items()}
+        sessions = {name: Session(graph) for name, graph in graphs.items()}
     faults = output_faults(scorer)
 
     def outputs_of(sample):
@@ -114,5 +125,5 @@ def collect(model):
             for name, outputs in by_name.items():
                 engine = dict(zip(reference.example_outputs, outputs, strict=True))
                 kept[name][number].append(metric.keep(seen, pipeline.trace(seen, feeds, engine)))
-    made_from = {"case": reference.case, "outputs": reference.output_specs, "labelled": len(model.labelled)}
+    made_from = {"case": msgspec.to_builtins(reference.case), "outputs": reference.output_specs, "labelled": len(model.labelled)}
     return made_from | {"accuracy": accuracy, "kept": kept}
