@@ -5,7 +5,7 @@ import numpy as np
 from onnx import numpy_helper
 
 from benchmarks.verdicts import truth
-from parity.accuracy.choice import metric_for
+from parity.accuracy.estimate import Estimator
 from parity.graph.model import Graph
 from parity.graph.ort_defaults import quantise_with_defaults
 from parity.graph.session import Session, threads_per_session
@@ -75,10 +75,8 @@ def output_faults(scorer):
 
     def edited(outputs, edit):
         first = outputs[0].copy()
-        edit(
-            first[0].T if scorer.decode is truth.yolov8_rows else first[0],
-            slice(4, first.shape[1] - 32 if outputs[1:] else None),
-        )
+        rows = first[0].T if scorer.decode is truth.yolov8_rows else first[0]
+        edit(rows, slice(4, -32 if outputs[1:] else None))
         return [first, *outputs[1:]]
 
     def shift(pixels):
@@ -116,14 +114,17 @@ def collect(model):
             readings[name].append(scorer.read(sample, outputs))
     accuracy = {name: scorer.score(found) for name, found in readings.items()}
 
-    metric = metric_for(reference.pipeline, reference.case)
-    pipeline = reference.family.pipeline(metric.estimation_case(), reference.output_specs)
+    estimator = Estimator(reference)
     kept = {name: [[] for _ in range(POOL)] for name in accuracy}
     for number, sample in enumerate(model.labelled[:POOL]):
         for seen in (view(sample, index) for index in range(VIEWS)):
             feeds, by_name = outputs_of(seen)
             for name, outputs in by_name.items():
                 engine = dict(zip(reference.example_outputs, outputs, strict=True))
-                kept[name][number].append(metric.keep(seen, pipeline.trace(seen, feeds, engine)))
-    made_from = {"case": msgspec.to_builtins(reference.case), "outputs": reference.output_specs, "labelled": len(model.labelled)}
+                kept[name][number].append(estimator.keep(seen, {"preprocess": feeds, "engine": engine}))
+    made_from = {
+        "case": msgspec.to_builtins(reference.case),
+        "outputs": reference.output_specs,
+        "labelled": len(model.labelled),
+    }
     return made_from | {"accuracy": accuracy, "kept": kept}

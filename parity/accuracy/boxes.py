@@ -1,6 +1,7 @@
 """Scoring a detector's boxes."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from functools import partial
 from pathlib import Path
 from typing import ClassVar
 
@@ -9,7 +10,7 @@ from hotcoco.primitives import bbox_iou
 from msgspec.structs import replace
 
 from parity.accuracy.coco import Table, evaluate
-from parity.accuracy.metric import Metric, Predictions, Scores
+from parity.accuracy.metric import EstimatorError, Metric, Predictions, Scores
 from parity.compare import expected_ap
 from parity.compare.detections import iou, match
 from parity.core import cache
@@ -30,10 +31,14 @@ class BoxMetric(Metric):
     figures: ClassVar[tuple[str, ...]] = ("mAP50-95", "mAP50")
     demo_labels = "annotations.json"
     with_masks = False
+    pipeline: DetectionPipeline
+    estimator_error = EstimatorError(relative=0.15, luck=0.055, per_input=0.5)
+    further_misfit = 0.1
+    """For `further_overlaps`: 1 less the usual overlap with its label of a result that the model is sure of."""
 
     def __init__(self, pipeline: DetectionPipeline, case: Case) -> None:
         super().__init__(pipeline, case)
-        self.classes = pipeline.head.classes
+        self.classes, self.columns = pipeline.head.classes, pipeline.columns
         # A detection that is gone may only have slipped under the threshold, which must not look like a dead class.
         cut = self.evaluation_case().decode.score_threshold
         self.glimpsed = max(0.01, min(10 * cut, cut + 0.3))
@@ -70,11 +75,11 @@ class BoxMetric(Metric):
         return self.keep_rows(sample.size, first(trace["restore"]))
 
     def keep_rows(self, size: tuple[int, int], rows: Array) -> Predictions:
-        return Predictions.of(size, rows[self.usable(rows), :6])
+        return Predictions.of(size, rows[self.usable(rows), : self.columns.width])
 
     def usable(self, rows: Array) -> Array:
         """A broken target's rows may hold NaN or no class at all. They are no detections."""
-        return np.isfinite(rows[:, :6]).all(1) & (rows[:, 5] >= 0) & (rows[:, 5] < self.classes)
+        return np.isfinite(rows[:, : self.columns.width]).all(1) & (rows[:, 5] >= 0) & (rows[:, 5] < self.classes)
 
     def score(
         self, results: Mapping[str, Predictions], labels: Labels[Objects], weights: Array | None = None
@@ -84,15 +89,15 @@ class BoxMetric(Metric):
     def tables(self, results: Mapping[str, Predictions], labels: Labels[Objects]) -> tuple[Table, Table]:
         """The objects and the detections, as the evaluator takes them."""
         truths = [fitted(labels, name, kept.size).rows for name, kept in results.items()]
-        counts = [len(kept.rows(6)) for kept in results.values()]
-        rows = np.concatenate([kept.rows(6) for kept in results.values()])
+        counts = [len(self.rows(kept)) for kept in results.values()]
+        rows = np.concatenate([self.rows(kept) for kept in results.values()])
         rows[:, 2:4] = np.maximum(rows[:, 2:4] - rows[:, :2], 0)
         near, start = np.zeros(len(rows), bool), 0
         for truth, count in zip(truths, counts, strict=True):
             if count and len(truth):
                 own = rows[start : start + count]
                 overlap = bbox_iou(own[:, :4].astype(np.float64), truth[:, :4], truth[:, 6] > 0)
-                near[start : start + count] = ((overlap > 0.499) & (own[:, 5:] == truth[:, 5])).any(1)
+                near[start : start + count] = ((overlap > 0.499) & (own[:, 5:6] == truth[:, 5])).any(1)
             start += count
         images, objects = np.arange(len(results), dtype=np.int32), np.concatenate(truths)
         owners = images.repeat([len(truth) for truth in truths])
@@ -103,19 +108,30 @@ class BoxMetric(Metric):
 
     def agreement(self, reference: Predictions, target: Predictions) -> Agreement:
         threshold = self.case.decode.score_threshold
-        return match(_above(reference, threshold), _above(target, threshold)).agreement(threshold)
+        return match(self.above(reference, threshold), self.above(target, threshold)).agreement(threshold)
 
     def presence(self, kept: Predictions) -> Array:
-        rows, best = kept.rows(6), np.zeros(self.classes, np.float32)
+        rows, best = self.rows(kept), np.zeros(self.classes, np.float32)
         np.maximum.at(best, rows[:, 5].astype(np.intp), rows[:, 4])
         return best
 
     def confidences(self, kept: Predictions) -> Array:
-        return kept.rows(6)[:, [5, 4]]
+        return self.rows(kept)[:, [5, 4]]
+
+    def scores_by_size(self, reference: Predictions, target: Predictions, lowest: float) -> Array:
+        """By COCO's sizes, but in the network's pixels, as a head's levels are."""
+        ours, theirs = self.above(reference, lowest), self.rows(target)
+        same = (self.overlap(ours[:, None], theirs) > 0.3) & (ours[:, None, 5] == theirs[:, 5])
+        scores = (same * theirs[:, 4]).max(1, initial=0)
+        # A box that has only moved, or changed its class, still has its score.
+        lost, new = np.flatnonzero(scores == 0), theirs[~same.any(0) & (theirs[:, 4] > lowest), 4]
+        scores[lost[: len(new)]] = new[: len(lost)]
+        areas = np.abs(ours[:, 2:4] - ours[:, :2]).prod(1) * np.prod(self.pipeline.before.placement(target.size).gain)
+        return np.column_stack([np.digitize(areas, (32**2, 96**2)), ours[:, 4], scores])
 
     def confusions(self, results: Mapping[str, Predictions], labels: Labels[Objects]) -> Iterator[set[tuple[int, int]]]:
         for name, kept in results.items():
-            objects, rows = fitted(labels, name, kept.size).rows, _above(kept, self.noticed)
+            objects, rows = fitted(labels, name, kept.size).rows, self.above(kept, self.noticed)
             corners = np.hstack([objects[:, :2], objects[:, :2] + objects[:, 2:4]])
             scores = (iou(corners[:, None], rows) > 0.5) * rows[:, 4]
             yield {
@@ -123,12 +139,36 @@ class BoxMetric(Metric):
             }
 
     def drop_terms(self, reference: Predictions, target: Predictions) -> Array:
-        return expected_ap.drop_terms(*(_above(kept, expected_ap.LOWEST_SCORE) for kept in (reference, target)))
+        further = [partial(overlap, reference, target) for overlap in self.further_overlaps().values()]
+        return expected_ap.drop_terms(self.rows(reference), self.rows(target), self.lowest_score, self.overlap, further)
 
+    def expected_drop(self, drop_terms: Array) -> float:
+        return max(self._expected_drops(drop_terms).values())
 
-def _above(kept: Predictions, score: float) -> Array:
-    rows = kept.rows(6)
-    return rows[rows[:, 4] > score]
+    def estimated_figure(self, drop_terms: Array) -> str:
+        drops = self._expected_drops(drop_terms)
+        return max(drops, key=drops.__getitem__)
+
+    def _expected_drops(self, drop_terms: Array) -> dict[str, float]:
+        drops = {self.figures[0]: expected_ap.expected_drop(drop_terms)}
+        for shift, name in enumerate(self.further_overlaps(), 1):
+            drops[name] = expected_ap.expected_drop(drop_terms, shift, self.further_misfit)
+        return drops
+
+    def overlap(self, a: Array, b: Array) -> Array:
+        """What the headline figure holds to its thresholds, for rows that broadcast against each other."""
+        return iou(a, b)
+
+    def further_overlaps(self) -> dict[str, Callable[[Predictions, Predictions, Array, Array], Array]]:
+        """The same for each further figure, by its name: of two sides' results, and the row numbers of their pairs."""
+        return {}
+
+    def rows(self, kept: Predictions) -> Array:
+        return kept.rows(self.columns.width)
+
+    def above(self, kept: Predictions, score: float) -> Array:
+        rows = self.rows(kept)
+        return rows[rows[:, 4] > score]
 
 
 def fitted(labels: Labels[Objects], name: str, size: tuple[int, int]) -> Objects:

@@ -5,7 +5,8 @@ from pathlib import Path
 
 import numpy as np
 
-from parity.accuracy.metric import Metric, Predictions, Score, Scores, ratio
+from parity.accuracy.expected_top1 import expected_loss
+from parity.accuracy.metric import EstimatorError, Metric, Predictions, Score, Scores, ratio
 from parity.core.case import Case
 from parity.core.results import Agreement
 from parity.core.tensors import Array, Sample, Trace, first
@@ -19,6 +20,7 @@ class ClassMetric(Metric):
 
     figures = ("top-1", "top-5")
     demo_labels = "images"
+    estimator_error = EstimatorError(relative=0.2, luck=0.12, per_input=1.5)
 
     def __init__(self, pipeline: ClassPipeline, case: Case) -> None:
         super().__init__(pipeline, case)
@@ -60,12 +62,12 @@ class ClassMetric(Metric):
         return shares
 
     def confidences(self, kept: Predictions) -> Array:
-        return kept.rows(2)
+        """The best probability alone, and all under one class: which class wins is for the drop to judge."""
+        return kept.rows(2)[:1] * (0, 1)
 
     def confusions(self, results: Mapping[str, Predictions], labels: Labels[int]) -> Iterator[set[tuple[int, int]]]:
         for name, kept in results.items():
             yield {(labels.truths[name], int(best)) for best in kept.rows(2)[:1, 0]}
 
     def drop_terms(self, reference: Predictions, target: Predictions) -> Array:
-        shares = self.presence(reference)
-        return np.array([[shares.max() - shares[target.rows(2)[:1, 0].astype(np.intp)].sum(), 1]])
+        return np.array([[expected_loss(reference.rows(2), target.rows(2)), 1]])

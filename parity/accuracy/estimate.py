@@ -1,28 +1,69 @@
 """The drop that labels would show, estimated without them."""
 
+import math
 from collections.abc import Sequence
+from statistics import NormalDist
 
 import numpy as np
 
-from parity.accuracy.bootstrap import draw_weights, margin
-from parity.accuracy.metric import Metric
+from parity.accuracy.choice import metric_for
+from parity.accuracy.metric import Metric, Predictions
 from parity.core.results import Drop
-from parity.core.tensors import Array
+from parity.core.tensors import Array, Sample, Trace
+from parity.models.reference import Reference
+
+_GROUPS = 12
+"""The inputs are left out in this many groups at most, to see how much the estimate depends on them."""
+_PRIOR_INPUTS = 3
+"""The metric's usual scatter counts as much as the scatter seen among this many inputs."""
 
 
 def estimate_drop(metric: Metric, terms: Sequence[Sequence[Array]], confidence: float = 0.9) -> Drop:
-    """`terms` holds, for each input, the `Metric.drop_terms` of each of its views."""
+    """`terms` holds, for each input, the `Metric.drop_terms` of each of its views.
+
+    The interval allows for the choice of inputs and for the estimator's own error.
+    """
     by_input = [np.concatenate(views) for views in terms]
-    rows, lengths = np.concatenate(by_input), [len(part) for part in by_input]
-    value = metric.expected_drop(rows)
-    draws = [metric.expected_drop(rows.repeat(column.repeat(lengths), 0)) for column in draw_weights(len(terms)).T[:40]]
-    half = margin(np.array(draws), len(terms), (1 - confidence) / 2) if len(terms) > 1 else value
+    rows, error = np.concatenate(by_input), metric.estimator_error
+    value, z = metric.expected_drop(rows), NormalDist().inv_cdf((1 + confidence) / 2)
+    factor = math.exp(z * math.hypot(_scatter(metric, by_input, value), error.relative))
+    luck = z * error.luck * math.sqrt(value)
     return Drop(
-        metric=next(iter(metric.figures), "output error"),
+        metric=metric.estimated_figure(rows),
         value=value,
-        low=max(value - half, 0.0),
-        high=min(value + half, 1.0),
+        low=value - math.hypot(value - value / factor, luck),
+        high=min(value + math.hypot(value * factor - value, luck), 1.0),
         confidence=confidence,
         inputs=len(terms),
         views=sum(map(len, terms)),
     )
+
+
+def _scatter(metric: Metric, by_input: Sequence[Array], value: float) -> float:
+    """The standard error that comes of the choice of inputs, as a share of `value`, by the jackknife."""
+    groups, usual = min(len(by_input), _GROUPS), metric.estimator_error.per_input**2 / len(by_input)
+    if groups < 2 or value <= 0:
+        return math.sqrt(usual)
+    others = ([rows for place, rows in enumerate(by_input) if place % groups != out] for out in range(groups))
+    seen = (groups - 1) * np.var([metric.expected_drop(np.concatenate(rows)) for rows in others]) / value**2
+    return math.sqrt(((groups - 1) * min(seen, 1.0) + _PRIOR_INPUTS * usual) / (groups - 1 + _PRIOR_INPUTS))
+
+
+class Estimator:
+    """Estimates the drop of a network's outputs, between the reference's other stages."""
+
+    def __init__(self, reference: Reference) -> None:
+        self.metric = metric_for(reference.pipeline, reference.case)
+        self._pipeline = reference.family.pipeline(self.metric.estimation_case(), reference.output_specs)
+
+    def keep(self, sample: Sample, trace: Trace) -> Predictions:
+        """`trace` must reach the engine. What it holds after that is not used."""
+        with np.errstate(all="ignore"):  # A broken model's outputs may be infinite.
+            finished = self._pipeline.trace(sample, trace[self._pipeline.before.name], trace["engine"])
+            return self.metric.keep(sample, finished)
+
+    def drop_terms(self, sample: Sample, reference: Trace, target: Trace) -> Array:
+        return self.metric.drop_terms(self.keep(sample, reference), self.keep(sample, target))
+
+    def expected_drop(self, drop_terms: Array) -> float:
+        return self.metric.expected_drop(drop_terms)

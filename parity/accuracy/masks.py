@@ -1,6 +1,6 @@
 """Scoring instance masks, apart from their boxes."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -74,18 +74,18 @@ class MaskMetric(BoxMetric):
         sides = reference, target
         shown = [np.flatnonzero(kept.rows(6)[:, 4] > self.case.decode.score_threshold) for kept in sides]
         pairs = match(*(kept.rows(6)[rows] for kept, rows in zip(sides, shown, strict=True)))
-        ours, theirs = map(_masks, sides)
-        fit = [
-            1.0 if ours[i] == theirs[j] else mask_iou([ours[i]], [theirs[j]], [False])[0, 0]
-            for i, j in zip(shown[0][pairs.left], shown[1][pairs.right], strict=True)
-        ]
+        fit = _overlaps(reference, target, shown[0][pairs.left], shown[1][pairs.right])
         scores = pairs.pairs[0][:, 4]
-        return Agreement(cost=float(scores @ (1 - np.array(fit))), weight=float(scores.sum()))
+        return Agreement(cost=float(scores @ (1 - fit)), weight=float(scores.sum()))
 
-    def drop_terms(self, reference: Predictions, target: Predictions) -> Array:
-        return InstancePipeline.with_masks(
-            super().drop_terms(reference, target), self._mask_agreement(reference, target)
-        )
+    def further_overlaps(self) -> dict[str, Callable[[Predictions, Predictions, Array, Array], Array]]:
+        return {"mask mAP50-95": _overlaps}
+
+
+def _overlaps(reference: Predictions, target: Predictions, left: Array, right: Array) -> Array:
+    ours, theirs = _masks(reference), _masks(target)
+    pairs = ((ours[i], theirs[j]) for i, j in zip(left, right, strict=True))
+    return np.array([1.0 if a == b else mask_iou([a], [b], [False])[0, 0] for a, b in pairs])
 
 
 def _masks(kept: Predictions) -> list[Any]:

@@ -63,6 +63,18 @@ class Scores:
         return next(iter(self.figures.values())).value
 
 
+@dataclass(frozen=True)
+class EstimatorError:
+    """Standard errors of a drop that is estimated without labels, as `benchmarks.verdicts` shows them."""
+
+    relative: float = 0.0
+    """As a share of the drop, however many inputs there are."""
+    luck: float = 0.0
+    """Times the square root of the drop. A change may happen to fit the labels better, or worse."""
+    per_input: float = 0.5
+    """How much one input's drop usually differs from the mean, as a share of it."""
+
+
 class Metric(ABC):
     """Scores the results of one type of pipeline."""
 
@@ -75,6 +87,7 @@ class Metric(ABC):
     glimpsed = 0.5
     """The same, for a class that the labels bear out."""
     classes: int
+    estimator_error = EstimatorError()
     lowest_score = 0.0
     """Under `estimation_case`, results with a lower score are not kept."""
 
@@ -137,6 +150,10 @@ class Metric(ABC):
         """Rows of class and score, for results that a deployment keeps or drops by their score."""
         return np.empty((0, 2))
 
+    def scores_by_size(self, reference: Predictions, target: Predictions, lowest: float) -> Array:
+        """For each object that the reference scores above `lowest`: its size from 0 to 2, and both sides' scores."""
+        return np.empty((0, 3))
+
     def confusions(self, results: Mapping[str, Predictions], labels: Labels[Any]) -> Iterable[set[tuple[int, int]]]:
         """For each image, the labelled classes, each paired with the class that the results clearly give there."""
         return ()
@@ -146,7 +163,13 @@ class Metric(ABC):
         """Rows from which `expected_drop` estimates the loss of accuracy without labels."""
 
     def expected_drop(self, drop_terms: Array) -> float:
-        return self.pipeline.expected_drop(drop_terms)
+        """From the `drop_terms` of all inputs. By default each row is a cost and a weight."""
+        cost, weight = drop_terms.sum(0)
+        return float(cost / weight) if weight else 0.0
+
+    def estimated_figure(self, drop_terms: Array) -> str:
+        """The name of the figure that `expected_drop` is of."""
+        return next(iter(self.figures), "output error")
 
 
 def mean_of(scores: Sequence[Score]) -> Score:

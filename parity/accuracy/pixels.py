@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
-from parity.accuracy.metric import Metric, Predictions, Score, Scores, mean_of, ratio
+from parity.accuracy.metric import EstimatorError, Metric, Predictions, Score, Scores, mean_of, ratio
 from parity.core.case import Case
 from parity.core.errors import InputError
 from parity.core.results import Agreement
@@ -25,6 +25,7 @@ class PixelMetric(Metric):
 
     figures = ("mIoU", "pixel accuracy")
     demo_labels = "masks"
+    estimator_error = EstimatorError(relative=0.2, luck=0.06, per_input=0.9)
     noticed, glimpsed = 0.01, 0.002
     pipeline: PixelPipeline
 
@@ -104,14 +105,23 @@ class PixelMetric(Metric):
         return kept.rows(1)[:, 0]
 
     def drop_terms(self, reference: Predictions, target: Predictions) -> Array:
-        """By class: the lead that the changed pixels give up, and the pixels that either side gives it."""
+        """By class, as shares of the image: what the changed pixels lose, what either side gives it, and its own area.
+
+        A changed pixel loses the square of the lead that its class had: near an edge, either class is as often right.
+        """
         ours, theirs, changed, lead = self._changes(reference, target)
-        lost = self._tally(ours[changed], lead) + self._tally(theirs[changed], lead)
-        return np.array([[lost, self._tally(ours) + self._tally(theirs[changed]), self._tally(ours, _lead(reference))]])
+        lost, area = self._tally(ours[changed], lead**2) + self._tally(theirs[changed], lead**2), self._tally(ours)
+        return np.array([[lost, area + self._tally(theirs[changed]), area]]) / len(ours)
 
     def expected_drop(self, drop_terms: Array) -> float:
-        lost, union, sure = drop_terms.sum(0)
-        return float((lost[sure > 0] / union[sure > 0]).mean()) if sure.any() else 0.0
+        """A class with only a few pixels counts for less: they are likely to be the reference's own mistake."""
+        lost, union, area = drop_terms.sum(0)
+        seen = area > 0
+        return (
+            float(np.average(lost[seen] / union[seen], weights=np.minimum(area[seen], self.noticed)))
+            if seen.any()
+            else 0.0
+        )
 
     def _changes(self, reference: Predictions, target: Predictions) -> tuple[Array, Array, Array, Array]:
         ours, theirs = _chosen(reference), _chosen(target)

@@ -1,4 +1,4 @@
-"""Holding a drop to its limit."""
+"""Holding an estimated drop to its limit. `benchmarks.verdicts` measures how often these rules are wrong."""
 
 from parity.core.accuracy import Decision
 from parity.core.results import Drop
@@ -6,14 +6,27 @@ from parity.core.results import Drop
 RUN_LIMIT = 0.02
 """What `parity run` allows, unless `--max-drop` is given."""
 MOST_VIEWS = 64
+MOST_VIEWS_EACH = 8
+"""More views of one input tell little that is new."""
+
+_VIEWS_PER_INTERVAL = 8
+"""On this many views, further ones may move the estimate anywhere in its interval; on more, by a smaller share."""
+_NEAR = 0.5
+"""Without further views, an interval that reaches down to this share of the limit leaves a drop undecided."""
 
 
 def views_wanted(drop: Drop, limit: float) -> int:
-    """How many views in all the estimate should rest on. No more than it has, once the answer is clear."""
-    clear = drop.high <= limit or drop.low > limit
-    return drop.views if clear else min(2 * drop.views, max(MOST_VIEWS, drop.views))
+    """How many views in all the estimate should rest on: no more than it has, once more would not change the answer."""
+    share = min(_VIEWS_PER_INTERVAL / max(drop.views, 1), 1.0)
+    end = drop.high if drop.value <= limit else drop.low
+    reach = drop.value + share * (end - drop.value)
+    if (reach <= limit) == (drop.value <= limit):
+        return drop.views
+    return max(drop.views, min(2 * drop.views, MOST_VIEWS, MOST_VIEWS_EACH * drop.inputs))
 
 
 def judge_drop(drop: Drop, limit: float) -> Decision:
     """For an estimate that will get no more views."""
-    return "fail" if drop.value > limit else "pass"
+    if drop.value <= limit:
+        return "pass"
+    return "undecided" if drop.low <= _NEAR * limit and drop.views < MOST_VIEWS else "fail"

@@ -2,6 +2,7 @@
 
 mAP and top-1 see only the order of the scores. A deployment whose scores are all too low keeps its mAP and finds
 nothing. So the two sides' scores are paired by rank, in each class of each input, and their typical change is judged.
+The same is done by size of object, since one dead level of a detector's head loses only one size.
 """
 
 import math
@@ -10,17 +11,27 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from parity.accuracy.coco import SIZES
 from parity.accuracy.metric import Metric, Predictions
 from parity.core.tensors import Array
 
-SOUND_SHIFT, NOISE = 0.5, 2.5
+SOUND_SHIFT, NOISE = 0.65, 2.3
 """In logits. Sound INT8 moves the median of n scores by less than `SOUND_SHIFT + NOISE / sqrt(n)`."""
 
+_SIZE_TOLERANCE = 0.65
+"""Of that. Sizes are compared object by object, and sound INT8 changes them all alike."""
 _INDEPENDENT = 5
 """The scores of one input move together, and count as this many at most."""
 _LOWEST_THRESHOLD = 0.1
 _LOWEST, _HIGHEST = 0.025, 0.95
 """Beyond these, a logit changes much where the score changes little."""
+_UNSEEN = 0.6
+"""A missing result is taken to score this share of the lowest score that is kept."""
+
+_FIX = "Look for a sigmoid or softmax applied twice, a wrong scale on the scores, or INT8 ranges that clip."
+_FIX_FOR_A_SIZE = (
+    "Check the level of the head that finds objects of this size: its outputs, their scale and its stride."
+)
 
 
 @dataclass(frozen=True)
@@ -28,7 +39,7 @@ class ScoreProblem:
     """The target's scores are too high or too low."""
 
     class_name: str | None
-    """`None` if it holds for the classes together."""
+    """`None` if it is not one class's."""
     message: str
     fix: str
     expected: int
@@ -41,70 +52,76 @@ class ScoreProblem:
 def score_problems(
     metric: Metric, reference: Mapping[str, Predictions], target: Mapping[str, Predictions]
 ) -> list[ScoreProblem]:
-    """One problem for all classes together, or else one for each class that is wrong, worst first.
+    """One problem for all classes together, else one for each class that is wrong, else for each size. Worst first.
 
-    Both sides' predictions, by input or by view, come from `metric.estimation_case()` or from a lower threshold.
+    Both sides' predictions, by input, come from `metric.estimation_case()` or from a lower threshold.
     """
-    names, threshold = list(target), max(metric.case.decode.score_threshold, _LOWEST_THRESHOLD)
-    tables = [_paired(metric, reference[name], target[name], threshold) for name in names]
-    if not sum(map(len, tables)):
+    threshold = max(metric.case.decode.score_threshold, _LOWEST_THRESHOLD)
+    sides = {name: (reference[name], kept) for name, kept in target.items()}
+    pairs = _Pairs(metric, threshold, {name: _by_rank(metric, threshold, *both) for name, both in sides.items()})
+    if not len(pairs.groups):
         return []
-    inputs = np.arange(len(names)).repeat([len(table) for table in tables])
-    labels, ours, theirs = np.concatenate(tables).T
-    shifts = _logit(theirs) - _logit(ours)
-
-    def excess(rows: Array) -> float:
-        count = np.minimum(np.bincount(inputs[rows]), _INDEPENDENT).sum()
-        return abs(float(np.median(shifts[rows]))) / (SOUND_SHIFT + NOISE / math.sqrt(count))
-
-    def problem(class_name: str | None, rows: Array) -> ScoreProblem:
-        expected, actual = (int((scores[rows] > threshold).sum()) for scores in (ours, theirs))
-        lower = np.median(shifts[rows]) < 0
-        whose = "its scores" if class_name is None else f"its scores for class {class_name}"
-        message = (
-            f"{whose} are too {'low' if lower else 'high'}: above the threshold of {threshold:g} it has {actual:,} "
-            f"{metric.pipeline.unit} where the reference has {expected:,}, and a typical score is "
-            f"{_score(theirs[rows], metric)} for {_score(ours[rows], metric)}"
-        )
-        fix = "Look for a sigmoid or softmax that is applied twice, or for a wrong scale on the scores."
-        changes = np.bincount(inputs[rows], np.abs(shifts[rows]))
-        clearest = [names[index] for index in np.argsort(-changes, kind="stable") if changes[index]]
-        return ScoreProblem(class_name, message, fix, expected, actual, clearest)
-
-    classes = {int(label): labels == label for label in np.unique(labels)}
-    wrong = sorted((label for label in classes if excess(classes[label]) > 1), key=lambda one: -excess(classes[one]))
-    everything = np.ones(len(labels), bool)
-    others = labels != wrong[0] if wrong else everything
+    wrong, everything = pairs.wrong_groups(1.0), np.ones(len(pairs.groups), bool)
     # One common class, such as person, can move the median of all.
-    if excess(everything) > 1 and not (wrong and others.any() and abs(np.median(shifts[others])) < SOUND_SHIFT):
-        return [problem(None, everything)]
-    class_names = metric.names
-    return [problem(class_names[label], classes[label]) for label in wrong]
+    others = pairs.shifts[pairs.groups != wrong[0]] if wrong else ()
+    if pairs.excess(everything) > 1 and not (len(others) and abs(np.median(others)) < SOUND_SHIFT):
+        return [pairs.problem(everything, "its scores")]
+    lowest = max(metric.lowest_score, _LOWEST_THRESHOLD)
+    sizes = _Pairs(metric, threshold, {name: metric.scores_by_size(*both, lowest) for name, both in sides.items()})
+    by_size = [
+        sizes.problem(sizes.groups == size, f"its scores for {SIZES[size]} objects", fix=_FIX_FOR_A_SIZE)
+        for size in sizes.wrong_groups(_SIZE_TOLERANCE)
+        if np.count_nonzero(sizes.groups == size) > 1
+    ]
+    names = metric.names
+    by_class = [pairs.problem(pairs.groups == one, f"its scores for class {names[one]}", names[one]) for one in wrong]
+    # A class may be all of one size, and a size all of one class. A size is named if it accounts for far more.
+    of_classes, of_sizes = (sum(abs(one.expected - one.actual) for one in found) for found in (by_class, by_size))
+    return by_class if by_class and of_sizes < 1.5 * of_classes + 1 else by_size
 
 
-def _paired(metric: Metric, reference: Predictions, target: Predictions, threshold: float) -> Array:
-    """Rows of class, the reference's score and the target's, for the pairs of which either is above `threshold`."""
-    sides, floor, pairs = (metric.confidences(reference), metric.confidences(target)), _floor(metric), []
+def _by_rank(metric: Metric, threshold: float, reference: Predictions, target: Predictions) -> Array:
+    """Rows of class and both sides' scores, for the pairs of which either is above `threshold`."""
+    sides, tables = (metric.confidences(reference), metric.confidences(target)), [np.empty((0, 3))]
     for label in np.unique(np.concatenate([rows[rows[:, 1] > threshold, 0] for rows in sides])):
         ranked = [np.sort(rows[rows[:, 0] == label, 1])[::-1] for rows in sides]
-        table = np.full((max(int((scores > threshold).sum()) for scores in ranked), 3), floor)
+        table = np.zeros((max(int((scores > threshold).sum()) for scores in ranked), 3))
         table[:, 0] = label
         for column, scores in enumerate(ranked, 1):
-            table[: len(scores), column] = np.maximum(scores[: len(table)], floor)
-        pairs.append(table)
-    return np.concatenate(pairs) if pairs else np.empty((0, 3))
+            table[: len(scores), column] = scores[: len(table)]
+        tables.append(table)
+    return np.concatenate(tables)
 
 
-def _floor(metric: Metric) -> float:
-    """What a missing result is taken to score: the most that it could, unseen."""
-    return max(metric.lowest_score, _LOWEST)
+class _Pairs:
+    """From each input's rows of a group, the reference's score and the target's. A missing result scores 0."""
 
+    def __init__(self, metric: Metric, threshold: float, tables: Mapping[str, Array]) -> None:
+        self._names, self._unit, self._threshold = list(tables), metric.pipeline.unit, threshold
+        self._lowest = max(metric.lowest_score, _LOWEST)
+        self._inputs = np.arange(len(tables)).repeat([len(table) for table in tables.values()])
+        self.groups, self._expected, self._actual = np.concatenate([np.empty((0, 3)), *tables.values()]).T
+        scores = np.clip([self._expected, self._actual], max(_UNSEEN * metric.lowest_score, _LOWEST), _HIGHEST)
+        self.shifts = np.diff(np.log(scores / (1 - scores)), axis=0)[0]
 
-def _score(scores: Array, metric: Metric) -> str:
-    typical = float(np.median(scores))
-    return f"{typical:.2f}" if typical > _floor(metric) else f"under {_floor(metric):g}"
+    def excess(self, rows: Array) -> float:
+        """The median shift of these rows, as a multiple of what sound INT8 may give."""
+        count = np.minimum(np.bincount(self._inputs[rows]), _INDEPENDENT).sum()
+        return abs(float(np.median(self.shifts[rows]))) / (SOUND_SHIFT + NOISE / math.sqrt(count))
 
+    def wrong_groups(self, tolerance: float) -> list[int]:
+        excesses = {int(group): self.excess(self.groups == group) for group in np.unique(self.groups)}
+        return sorted((group for group in excesses if excesses[group] > tolerance), key=lambda group: -excesses[group])
 
-def _logit(scores: Array) -> Array:
-    scores = np.minimum(scores, _HIGHEST)
-    return np.log(scores / (1 - scores))
+    def problem(self, rows: Array, subject: str, class_name: str | None = None, fix: str = _FIX) -> ScoreProblem:
+        sides = self._expected[rows], self._actual[rows]
+        expected, actual = (int((scores > self._threshold).sum()) for scores in sides)
+        was, now = (f"{one:.2f}" if one > self._lowest else f"under {self._lowest:g}" for one in map(np.median, sides))
+        message = (
+            f"{subject} are too {'low' if np.median(self.shifts[rows]) < 0 else 'high'}: above the threshold of "
+            f"{self._threshold:g} it has {actual:,} {self._unit} where the reference has {expected:,}, and a typical "
+            f"score is {now} where the reference's is {was}"
+        )
+        changes = np.bincount(self._inputs[rows], np.abs(self.shifts[rows]))
+        clearest = [self._names[index] for index in np.argsort(-changes, kind="stable") if changes[index]]
+        return ScoreProblem(class_name, message, fix, expected, actual, clearest)

@@ -124,3 +124,15 @@ def test_a_baseline_without_labels_fails_new_weights_whose_classes_are_dead():
     assert baseline.compare(Path("b.json"), older, gated("old")).status == "pass"
     with pytest.raises(InputError, match="written for other weights"):
         baseline.compare(Path("b.json"), older, dead)
+
+
+def test_a_dead_level_of_the_head_is_found_by_the_size_that_it_loses_but_moved_boxes_are_not():
+    tables = detections(4)
+    for number, rows in enumerate(tables):
+        rows[number : number + 2, 2:4] -= 60
+    large = [rows[rows[:, 3] > 20] for rows in tables]
+    (problem,) = score_problems(metric_of(), side(tables), side(large, noise=0.3))
+    assert problem.message.startswith("its scores for small objects are too low")
+    assert (
+        score_problems(metric_of(), side(tables), side([np.add(rows, (15, 0, 15, 0, 0, 0)) for rows in tables])) == []
+    )
