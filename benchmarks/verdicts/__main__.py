@@ -98,7 +98,7 @@ def report_score_faults(metric, kept, arguments):
         for rows in tables:
             rows[:, 4] *= factor(rows[:, 5])
         reference = [views[0] for views in kept[FLOAT]]
-        sides = reference, [Predictions.of(one.size, rows) for one, rows in zip(reference, tables, strict=True)]
+        sides = reference, list(map(Predictions.of, (one.size for one in reference), tables))
         draws = (random.choice(POOL, arguments.inputs, replace=False) for _ in range(arguments.trials))
         seen = [bool(score_problems(metric, *({str(i): side[i] for i in one} for side in sides))) for one in draws]
         shares.append(f"{name} {np.mean(seen):.0%}")
@@ -109,7 +109,8 @@ def report(title, table, each):
     true, passed, failed, held, views, _ = table.T
     harmful, sound = true >= HARMFUL, true <= SOUND
     print(
-        f"{title}: {len(table) // each} deployments; {harmful.sum() // each} harmful pass {passed[harmful].mean():.1%}; "
+        f"{title}: {len(table) // each} deployments; "
+        f"{harmful.sum() // each} harmful pass {passed[harmful].mean():.1%}; "
         f"{sound.sum() // each} sound do not pass {1 - passed[sound].mean():.1%} (fail {failed[sound].mean():.1%}), "
         f"on {views[sound].mean():.0f} views; the 90% interval holds {held.mean():.1%}",
         flush=True,

@@ -61,9 +61,8 @@ def resnet18(folder):
 
 
 def yolov8n_cls(folder):
-    import torch
-
-    module = torch.load(data("field", "yolov8n-cls_8.0.58.pt"), weights_only=False)["model"].float().eval()
+    job = Job.of("classifier")
+    module = job.family.load_checkpoint(data("field", "yolov8n-cls_8.0.58.pt"), job.case).float().eval()
     module.names, module.transforms = list(IMAGENET), None
     plain = {"mean": (0, 0, 0), "std": (1, 1, 1)}
     return _on_crops(module, module.model[-1].linear, folder, preprocess=plain)

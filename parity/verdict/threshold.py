@@ -45,6 +45,8 @@ class ScoreProblem:
     expected: int
     actual: int
     """How many results the reference and the target have above the threshold."""
+    shift: float
+    """The median change of a score, in logits."""
     inputs: list[str]
     """Where it shows, clearest first."""
 
@@ -75,9 +77,8 @@ def score_problems(
     ]
     names = metric.names
     by_class = [pairs.problem(pairs.groups == one, f"its scores for class {names[one]}", names[one]) for one in wrong]
-    # A class may be all of one size, and a size all of one class. A size is named if it accounts for far more.
-    of_classes, of_sizes = (sum(abs(one.expected - one.actual) for one in found) for found in (by_class, by_size))
-    return by_class if by_class and of_sizes < 1.5 * of_classes + 1 else by_size
+    # A class may be mostly of one size, and a size mostly of one class. The cause is the one that shifts more.
+    return by_size if by_size and (not by_class or abs(by_size[0].shift) > 1.2 * abs(by_class[0].shift)) else by_class
 
 
 def _by_rank(metric: Metric, threshold: float, reference: Predictions, target: Predictions) -> Array:
@@ -114,14 +115,14 @@ class _Pairs:
         return sorted((group for group in excesses if excesses[group] > tolerance), key=lambda group: -excesses[group])
 
     def problem(self, rows: Array, subject: str, class_name: str | None = None, fix: str = _FIX) -> ScoreProblem:
-        sides = self._expected[rows], self._actual[rows]
+        sides, shift = (self._expected[rows], self._actual[rows]), float(np.median(self.shifts[rows]))
         expected, actual = (int((scores > self._threshold).sum()) for scores in sides)
         was, now = (f"{one:.2f}" if one > self._lowest else f"under {self._lowest:g}" for one in map(np.median, sides))
         message = (
-            f"{subject} are too {'low' if np.median(self.shifts[rows]) < 0 else 'high'}: above the threshold of "
+            f"{subject} are too {'low' if shift < 0 else 'high'}: above the threshold of "
             f"{self._threshold:g} it has {actual:,} {self._unit} where the reference has {expected:,}, and a typical "
             f"score is {now} where the reference's is {was}"
         )
         changes = np.bincount(self._inputs[rows], np.abs(self.shifts[rows]))
         clearest = [self._names[index] for index in np.argsort(-changes, kind="stable") if changes[index]]
-        return ScoreProblem(class_name, message, fix, expected, actual, clearest)
+        return ScoreProblem(class_name, message, fix, expected, actual, shift, clearest)

@@ -135,13 +135,13 @@ def _verify(setup: RepairSetup, graph: Graph, plan: TargetPlan) -> tuple[Target,
     """Run `graph` on the plan's backend, on the held-out images."""
     reference, samples = setup.reference, setup.images.held_out
     backend, engine, target = open_target(reference, plan, graph)
-    deployment, tally = Deployment(reference, backend, engine, ()), Tally(reference.pipeline)
+    deployment, tally = Deployment(reference, backend, engine, ()), Tally(setup.judge.estimator)
     finite = True
     for sample in track("Verifying on held-out images", samples):
         right = setup.reference.trace(sample)
         outputs = deployment.run_stage("engine", sample, right)
         finite &= all_finite(outputs)
-        tally.add(sample, right, outputs.values())
+        tally.add(sample, right, tally.estimator.keep(sample, right), outputs.values())
     if not tally.agreement.weight:
         raise UnsupportedError(f"there are no {reference.pipeline.unit} on the held-out images; give more images")
     target.agreement, target.notes = tally.agreement, list(engine.notes)

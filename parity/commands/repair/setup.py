@@ -30,7 +30,7 @@ class RepairSetup:
         self.reference, self.precision = reference, precision
         self.images = split(reference.samples, calibration_samples(reference.case, reference.family))
         examples = [(sample, reference.trace(sample)) for sample in track("reference", self.images.search)]
-        self.judge = Judge(reference.pipeline, examples, best_device())
+        self.judge = Judge(reference, examples, best_device())
         if not any(reference.pipeline.agreement(trace, trace).weight for _, trace in examples):
             raise InputError(f"the reference gives no {reference.pipeline.unit} on these images; give others")
         self.notes: list[str] = []

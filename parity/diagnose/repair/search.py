@@ -61,9 +61,7 @@ class FloatLayerSearch:
             drop = tally.drop
             self._trials[count] = CurvePoint(label=label, share=self.share(count), loss=tally.agreement.loss, drop=drop)
             # The model was fitted to these images, so it needs room to hold on others.
-            self._enough[count] = (
-                drop <= self.max_drop and drop + min(1.5 * tally.standard_error, drop) <= self.max_drop
-            )
+            self._enough[count] = 1.2 * drop <= self.max_drop
         return self._enough[count]
 
     def _after(self, count: int) -> int:
