@@ -120,8 +120,13 @@ class BoxMetric(Metric):
 
     def scores_by_size(self, reference: Predictions, target: Predictions, lowest: float) -> Array:
         """By COCO's sizes, but in the network's pixels, as a head's levels are."""
+
+        def alike(a: Array, b: Array) -> Array:
+            return (self.overlap(a[:, None], b) > 0.3) & (a[:, None, 5] == b[:, 5])
+
         ours, theirs = self.above(reference, lowest), self.rows(target)
-        same = (self.overlap(ours[:, None], theirs) > 0.3) & (ours[:, None, 5] == theirs[:, 5])
+        ours = ours[(alike(ours, ours) * ours[:, 4]).max(1, initial=0) <= ours[:, 4]]  # An object's best box alone.
+        same = alike(ours, theirs)
         scores = (same * theirs[:, 4]).max(1, initial=0)
         # A box that has only moved, or changed its class, still has its score.
         lost, new = np.flatnonzero(scores == 0), theirs[~same.any(0) & (theirs[:, 4] > lowest), 4]

@@ -73,7 +73,8 @@ def score_problems(
     by_size = [
         sizes.problem(sizes.groups == size, f"its scores for {SIZES[size]} objects", fix=_FIX_FOR_A_SIZE)
         for size in sizes.wrong_groups(_SIZE_TOLERANCE)
-        if np.count_nonzero(sizes.groups == size) > 1
+        # A score that seems to rise may be a neighbour's.
+        if np.count_nonzero(sizes.groups == size) > 1 and np.median(sizes.shifts[sizes.groups == size]) < 0
     ]
     names = metric.names
     by_class = [pairs.problem(pairs.groups == one, f"its scores for class {names[one]}", names[one]) for one in wrong]

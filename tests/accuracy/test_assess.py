@@ -136,3 +136,11 @@ def test_a_dead_level_of_the_head_is_found_by_the_size_that_it_loses_but_moved_b
     assert (
         score_problems(metric_of(), side(tables), side([np.add(rows, (15, 0, 15, 0, 0, 0)) for rows in tables])) == []
     )
+
+
+def test_faint_second_boxes_on_the_same_objects_are_no_problem():
+    tables = [
+        np.vstack([rows, *(rows * (1, 1, 1, 0.6, 0, 1) + (0, 0, 0, 0, s, 0) for s in (0.11, 0.12))])
+        for rows in detections(4)
+    ]
+    assert score_problems(metric_of(), side(tables), side(tables)) == []
