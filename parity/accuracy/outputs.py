@@ -3,7 +3,7 @@
 import io
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 
@@ -12,12 +12,13 @@ from parity.core.errors import InputError
 from parity.core.results import Agreement
 from parity.core.tensors import Array, Sample, Trace
 from parity.io.labels import Labels
+from parity.stages.tasks import FunctionPipeline
 
 
 class OutputMetric(Metric):
     """Keeps the output of every stage from the engine on, since any of them may be what the pipeline compares."""
 
-    figures = ()
+    figures: ClassVar[tuple[str, ...]] = ()
     demo_labels = ""
     classes = 0
 
@@ -27,7 +28,7 @@ class OutputMetric(Metric):
     def keep(self, sample: Sample, trace: Trace) -> Predictions:
         files = [io.BytesIO() for _ in self.pipeline.order[1:]]
         for file, stage in zip(files, self.pipeline.order[1:], strict=True):
-            np.savez(file, allow_pickle=False, **trace[stage])
+            np.savez(file, **trace[stage])  # type: ignore[arg-type]
         return Predictions((0, 0), b"", tuple(file.getvalue() for file in files))
 
     def score(self, results: Mapping[str, Predictions], labels: Labels[Any], weights: Array | None = None) -> Scores:
@@ -46,3 +47,10 @@ class OutputMetric(Metric):
     def _trace(self, kept: Predictions) -> Trace:
         stages = zip(self.pipeline.order[1:], kept.blobs, strict=True)
         return {stage: dict(np.load(io.BytesIO(blob))) for stage, blob in stages}
+
+
+class FunctionMetric(OutputMetric):
+    pipeline: FunctionPipeline
+
+    def estimated_figure(self, drop_terms: Array) -> str:
+        return self.pipeline.name

@@ -18,6 +18,7 @@ from parity.core.errors import InputError, one_line
 from parity.core.tensors import Array, Tensors, TensorSpec
 from parity.graph.nodes import attributes, drop_unused, keep_only, name_nodes, reads, sort_nodes
 from parity.graph.weights import Weights, joined, read_external, taken_apart
+from parity.graph.wire import read_model
 
 FLOAT_TYPES = frozenset({TensorProto.FLOAT, TensorProto.FLOAT16, TensorProto.BFLOAT16, TensorProto.DOUBLE})
 FP8_TYPES = frozenset({TensorProto.FLOAT8E4M3FN, TensorProto.FLOAT8E5M2})
@@ -56,9 +57,14 @@ class Graph:
                 self.consumers[name].append(node)
 
     @classmethod
-    def load(cls, path: Path) -> "Graph":
-        with _opened(path) as model:
-            return cls(model, read_external(model, path.absolute().parent))
+    def load(cls, path: Path, with_weights: bool = True) -> "Graph":
+        """Without weights it can be looked at, in milliseconds, but not run."""
+        with _opened(path, with_weights) as (model, weights):
+            if with_weights:
+                return cls(model, read_external(model, path.absolute().parent, weights))
+            for tensor in model.graph.initializer:
+                tensor.ClearField("data_location")
+            return cls(model)
 
     def named(self, feeds: Tensors) -> Tensors:
         """`feeds` under the names of the inputs: by name if all are there, otherwise by position."""
@@ -181,22 +187,22 @@ class Graph:
 
 
 @contextmanager
-def _opened(path: Path) -> Iterator[onnx.ModelProto]:
+def _opened(path: Path, with_weights: bool) -> Iterator[tuple[onnx.ModelProto, Weights]]:
     """The file without its external data."""
     if not path.exists():
         raise InputError(f"{path}: no such file")
     try:
-        model = onnx.load(path, format="protobuf", load_external_data=False)
+        model, weights = read_model(path, with_weights)
         if not model.graph.node or not model.graph.output:
             raise ValueError("it holds no graph")
-        yield model
+        yield model, weights
     except (OSError, DecodeError, ValueError, IndexError, onnx.checker.ValidationError) as error:
         raise InputError(f"{path}: not a readable ONNX model ({one_line(error)})") from error
 
 
 def file_precision(path: Path) -> Precision:
     """`Graph.load(path).precision`, in a fraction of the time."""
-    with _opened(path) as model:
+    with _opened(path, False) as (model, _):
         return _precision(model.graph)
 
 

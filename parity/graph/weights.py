@@ -33,7 +33,7 @@ def stored_as(name: str, array: Array, weights: dict[str, Array]) -> TensorProto
     """An initializer that holds `array`; or, if that is large, a stub for it, and the array goes into `weights`."""
     kind = helper.np_dtype_to_tensor_dtype(array.dtype)
     stub = TensorProto(name=name, dims=array.shape, data_type=kind, data_location=TensorProto.EXTERNAL)
-    if not _is_large(stub):
+    if not is_large(stub):
         return numpy_helper.from_array(array, name)
     stub.external_data.add(key="location", value="memory")
     weights[name] = array if array.flags.c_contiguous and array.flags.writeable else array.copy()
@@ -69,12 +69,15 @@ def joined(outline: ModelProto, weights: Weights) -> ModelProto:
     return model
 
 
-def read_external(model: ModelProto, folder: Path) -> dict[str, Array]:
-    """Load a model's external data. The large initializers become stubs, and their arrays are returned."""
-    weights: dict[str, Array] = {}
+def read_external(model: ModelProto, folder: Path, known: Weights) -> dict[str, Array]:
+    """Load a model's external data. The large initializers become stubs, and their arrays are returned with `known`."""
+    weights = dict(known)
     stubs = []
     for tensor in model.graph.initializer:
-        if is_stub(tensor) and _is_large(tensor):
+        if is_stub(tensor) and tensor.name in known:
+            stubs.append((tensor, stored_as(tensor.name, known[tensor.name], weights)))
+            tensor.ClearField("data_location")
+        elif is_stub(tensor) and is_large(tensor):
             own = TensorProto()  # Some versions of ONNX leave the bytes in the tensor that they read.
             own.CopyFrom(tensor)
             stubs.append((tensor, stored_as(tensor.name, numpy_helper.to_array(own, str(folder)), weights)))
@@ -85,12 +88,12 @@ def read_external(model: ModelProto, folder: Path) -> dict[str, Array]:
     return weights
 
 
-def _is_large(tensor: TensorProto) -> bool:
+def is_large(tensor: TensorProto) -> bool:
     return tensor.data_type in _TYPES and math.prod(tensor.dims) > _INLINE_ELEMENTS
 
 
 def _is_heavy(tensor: TensorProto) -> bool:
-    return tensor.HasField("raw_data") and _is_large(tensor)
+    return tensor.HasField("raw_data") and is_large(tensor)
 
 
 def _dense(sparse: SparseTensorProto) -> Array:

@@ -1,15 +1,20 @@
 """Finding the files that `--images` names, and reading them one at a time."""
 
+import copy
 import glob
 import os
 import re
 from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, overload
 
+import numpy as np
+
+from parity.core import cache
 from parity.core.errors import InputError, one_line
-from parity.core.tensors import Array, Sample
+from parity.core.tensors import Array, Sample, Tensors
 from parity.io.text import read_text
 
 _ARCHIVES = (".zip", ".tar", ".gz", ".tgz", ".7z", ".rar")
@@ -17,6 +22,10 @@ _ARCHIVES = (".zip", ".tar", ".gz", ".tgz", ".7z", ".rar")
 
 class Samples(Sequence[Sample]):
     """Files under unique names, each read when it is asked for."""
+
+    noun = "image"
+    generated = False
+    """They are not real inputs, so they cannot show what quantisation costs."""
 
     def __init__(self, paths: dict[str, Path], read: Callable[[Path], Array]) -> None:
         self.paths, self.names, self._read = paths, list(paths), read
@@ -38,7 +47,41 @@ class Samples(Sequence[Sample]):
         return Sample(name, self.paths[name], self._read(self.paths[name]))
 
     def only(self, names: Sequence[str]) -> "Samples":
-        return Samples({name: self.paths[name] for name in names}, self._read)
+        some = copy.copy(self)
+        some.paths, some.names = {name: self.paths[name] for name in names}, list(dict.fromkeys(names))
+        return some
+
+    def digest(self, name: str) -> str:
+        """A hash of one input's content."""
+        return cache.digest(self.paths[name])
+
+    @property
+    def key(self) -> str:
+        """A hash of every name and content."""
+        return cache.digest(self.names, *map(self.digest, self.names))
+
+
+@dataclass(frozen=True)
+class TensorSample(Sample):
+    """An input that needs no preprocessing. Its image is empty."""
+
+    tensors: Tensors
+
+
+class TensorSamples(Samples):
+    """Inputs that `load` makes from their names. Several may come from one file."""
+
+    noun = "input"
+
+    def __init__(self, paths: dict[str, Path], load: Callable[[str], Tensors], generated: bool = False) -> None:
+        self.paths, self.names, self._load, self.generated = paths, list(paths), load, generated
+
+    def named(self, name: str) -> TensorSample:
+        return TensorSample(name, self.paths[name], np.empty((0, 0, 3), np.uint8), self._load(name))
+
+    def digest(self, name: str) -> str:
+        tensors = self._load(name)
+        return cache.digest(*tensors, *tensors.values())
 
 
 def find_samples(source: str, suffixes: Collection[str], read: Callable[[Path], Array]) -> Samples:
@@ -130,6 +173,8 @@ def _names(paths: list[Path]) -> list[str]:
         re.sub(r"[\\/]", "__", os.path.relpath(path, common)) if stems[path.stem.casefold()] > 1 else path.stem
         for path in paths
     ]
+    # A name goes into JSON, which a file name that is not UTF-8 could not.
+    names = [re.sub(r"[\udc80-\udcff]", lambda byte: f"%{ord(byte[0]) & 255:02x}", name) for name in names]
     if repeated := [name for name, count in Counter(names).items() if count > 1]:
         raise InputError(f"two inputs would both be named {repeated[0]!r}; rename one")
     return names

@@ -16,12 +16,12 @@ from parity.core.case import Case
 from parity.core.errors import InputError, unknown
 from parity.families import FAMILIES
 from parity.families.base import Family, Settings
+from parity.io.code import names_code
+from parity.io.hub import is_hub_model
 from parity.io.salvage import salvaged
 from parity.io.text import read_text
 from parity.models.artifact import Artifact
-
-DEFAULT_MODEL = "yolov8"
-MODEL_FOR_TENSORS = "custom"
+from parity.models.default_family import DEFAULT_MODEL, default_family
 
 _PATH_KEYS = ("images", "labels", "calibration", "deployed", "onnx", "engine", "dumps", "out", "baseline")
 
@@ -29,6 +29,7 @@ _PATH_KEYS = ("images", "labels", "calibration", "deployed", "onnx", "engine", "
 @dataclass(frozen=True)
 class Job:
     model: str
+    """A family or a case file. Empty: the family is read from the inputs and the model."""
     options: Settings
     command: str = ""
     module: Any = None
@@ -53,15 +54,17 @@ class Job:
         functions = {stage: function for stage, function in candidates.items() if callable(function)}
         if candidates:
             given["candidates"] = {key: getattr(code, "__name__", _at_home(code)) for key, code in candidates.items()}
-        model = _default_model(given.get("images")) if model is None else _at_home(model)
-        return cls(model, given, command, module, functions)
+        if model == "":
+            raise InputError("--model is empty; give it a value, or leave it out")
+        return cls(_at_home(model or ""), given, command, module, functions)
 
     @cached_property
     def settings(self) -> Settings:
         """The user's own: the case file's, overridden by the options."""
         path = Path(self.model)
         if path.suffix.lower() != ".toml" and not path.is_file():
-            return merge({"family": self.model.lower(), "name": self.model.lower()}, self.options)
+            family = self.model.lower() or default_family(_convert({"family": "?"} | self.options, ""), self.module)
+            return merge({"family": family, "name": family}, self.options)
         written = read_case_file(path)
         if not isinstance(written.get("family"), str):
             raise InputError(f'{path}: a case file needs a line such as family = "{DEFAULT_MODEL}"')
@@ -99,25 +102,18 @@ class Job:
 
     def _known(self, key: str) -> Any:
         """A setting even of an unusable case, whose run must still withdraw the last run's result."""
+        if self.options.get(key):
+            return self.options[key]
         with contextlib.suppress(InputError):
             return self.settings.get(key)
         path = Path(self.model)
         value = salvaged(path).get(key)
-        return self.options.get(key) or (_anchored({key: value}, path.parent)[key] if value else None)
+        return _anchored({key: value}, path.parent)[key] if value else None
 
 
 def _at_home(path: object) -> str:
     """A shell leaves the `~` in `--out=~/reports` as it is."""
     return os.path.expanduser(str(path))  # noqa: PTH111 - `Path` would drop a final slash, and refuse `~notes.txt`
-
-
-def _default_model(images: str | None) -> str:
-    """`MODEL_FOR_TENSORS` if `images` names inputs of that family, and no pictures."""
-    for name in (DEFAULT_MODEL, MODEL_FOR_TENSORS) if images else ():
-        with contextlib.suppress(InputError):
-            FAMILIES.load(name)().find_samples(images)
-            return name
-    return DEFAULT_MODEL
 
 
 def read_case_file(path: Path) -> Settings:
@@ -149,9 +145,15 @@ def _anchored(written: Settings, folder: Path) -> Settings:
             return "pycuda:" + path_or_name(text.removeprefix("pycuda:"))
         return path(text) if re.search(r"[\\/]", text) or Path(path(text.partition(":")[0])).exists() else text
 
+    def path_or_model(text: str) -> str:
+        return text if not Path(path(text)).parent.is_dir() and is_hub_model(text) else path_or_name(text)
+
     changed: Settings = {key: path(written[key]) for key in _PATH_KEYS if key in written}
-    if "weights" in written:
-        changed["weights"] = path_or_name(written["weights"])
+    changed |= {"images": path_or_name(written["images"])} if names_code(written.get("images", "")) else {}
+    changed |= {key: path_or_model(written[key]) for key in ("weights", "tokenizer") if key in written}
+    changed |= {"metric": path_or_name(written["metric"])} if names_code(written.get("metric", "")) else {}
+    if function := written.get("decode", {}).get("function"):
+        changed["decode"] = {"function": path_or_name(function)}
     changed["candidates"] = {stage: path_or_name(code) for stage, code in written.get("candidates", {}).items()}
     tensorrt = written.get("tensorrt", {})
     changed["tensorrt"] = {"plugins": [path_or_name(plugin) for plugin in tensorrt.get("plugins", ())]}

@@ -14,10 +14,11 @@ from parity.core.errors import InputError, one_line
 from parity.core.paths import PACKAGE, resource
 from parity.core.progress import announce
 from parity.families.base import Settings
+from parity.families.model_inputs import ModelInputs
 from parity.graph.convert import HALVES, widen
 from parity.graph.model import Graph
 from parity.io.code import load_object, names_code
-from parity.models.job import Job
+from parity.models.job import Job, merge
 
 if TYPE_CHECKING:
     from torch import nn
@@ -33,12 +34,13 @@ class Weights:
         self._job, self._case, self._family = job, case or job.case, job.family
         given = self._case.weights
         self.bundled = given is None
-        is_file = given is not None and job.module is None and not names_code(given)
+        self._hub = ModelInputs(self._case).hub_model if job.module is None else None
+        is_file = given is not None and job.module is None and not names_code(given) and not self._hub
         self.path = Path(str(given)).expanduser() if is_file else None
         if self.path is not None and not self.path.exists():
             self._family.fetch(self.path)
         if self.path is not None and not self.path.is_file():
-            raise InputError(f"{self.path}: --weights must be a file")
+            raise InputError(f"{self.path}: --weights must be a file, or a Hugging Face folder with its config.json")
         self._suffix = self.path.suffix.lower() if self.path else ""
 
     @cached_property
@@ -49,6 +51,8 @@ class Weights:
             return cache.digest(*sorted((resource("fixtures") / "weights").glob("*.npz")), *demo)
         if self.graph:
             return self.graph.digest
+        if self._hub:
+            return self._hub.content
         return cache.digest(self.path) if self.path else None
 
     @cached_property
@@ -97,7 +101,7 @@ class Weights:
 
         def read() -> Settings:
             assert self.module is not None
-            return self._family.module_settings(self.module)
+            return merge(self._family.module_settings(self.module), self._hub.settings() if self._hub else {})
 
         return cache.value("settings", self.key, dict, read) if self.key else read()
 
@@ -106,6 +110,8 @@ class Weights:
 
         if self.bundled:
             return self._family.demo_module(self._case)
+        if self._hub:
+            return self._hub.load(self._case.trust)
         if self.path is not None and self._suffix == ".pt2":
             from parity.families.exported import load_program
 

@@ -1,41 +1,22 @@
 """The pipeline of a network that is judged by its tensors alone."""
 
-import zipfile
 from collections.abc import Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import TYPE_CHECKING
 
 import numpy as np
 
-from parity.core.errors import InputError, UnsupportedError, one_line
+from parity.core.errors import InputError, UnsupportedError
 from parity.core.results import Agreement
 from parity.core.tensors import Array, Sample, Tensors, Trace
+from parity.io.samples import TensorSample
 from parity.stages.base import Comparison, Execute, Pipeline, Program, Stage
 
 if TYPE_CHECKING:
     from torch import Tensor
 
-SUFFIXES = frozenset({".npz", ".npy"})
-
 _CHANGED = 0.05
 """An output that is further off than this is counted as changed."""
-
-
-def read_inputs(path: Path) -> Tensors:
-    """A file's arrays, with every float as float32, which is what the reference runs in."""
-    try:
-        with path.open("rb") as file:
-            stored = np.load(file, allow_pickle=False)
-            arrays = {"input": stored} if isinstance(stored, np.ndarray) else dict(stored)
-    except (OSError, ValueError, EOFError, zipfile.BadZipFile) as error:
-        raise InputError(f"{path}: not a readable NumPy file ({one_line(error)[:120]})") from error
-    if not arrays or not all(isinstance(a, np.ndarray) and a.dtype.kind in "biuf" and a.size for a in arrays.values()):
-        raise InputError(f"{path}: each input must be an array of numbers, and none may be empty")
-    return {
-        name: np.asarray(array, np.float32 if array.dtype.kind == "f" else array.dtype.name, order="C")
-        for name, array in arrays.items()
-    }
 
 
 @dataclass(frozen=True)
@@ -46,7 +27,8 @@ class Inputs(Stage):
     names: tuple[str, ...]
 
     def reference(self, sample: Sample, trace: Trace) -> Tensors:
-        arrays = read_inputs(sample.path)
+        assert isinstance(sample, TensorSample)
+        arrays = sample.tensors
         if arrays.keys() != set(self.names):
             raise InputError(f"{sample.path} holds {', '.join(arrays)}, but the first file {', '.join(self.names)}")
         return {name: arrays[name] for name in self.names}
@@ -66,8 +48,8 @@ class TensorPipeline(Pipeline):
     unit = "outputs"
     after = ()
 
-    def __init__(self, inputs: Inputs) -> None:
-        self.before = inputs
+    def __init__(self, before: Stage) -> None:
+        self.before = before
 
     def agreement(self, reference: Trace, target: Trace) -> Agreement:
         """The error of the worst output, since nothing says which one matters."""
@@ -77,7 +59,7 @@ class TensorPipeline(Pipeline):
         return Agreement(cost=max(errors), weight=1, counts=counts, parts=parts)
 
     def describe(self, agreement: Agreement) -> str:
-        return ", ".join(f"{name} by {part.loss:.2g}" for name, part in agreement.parts.items())
+        return ", ".join(f"{name} is off by {part.loss:.2g}" for name, part in agreement.parts.items())
 
     def distortion(self, reference: Sequence["Tensor"], outputs: Sequence["Tensor"]) -> "Tensor":
         import torch
