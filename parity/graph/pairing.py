@@ -123,7 +123,7 @@ class _Matcher:
 
     def _folded_activation(self, target: Graph, ours: str, theirs: str) -> str | None:
         """ONNX Runtime's quantiser deletes a ReLU whose work the range of the Q node does."""
-        after, users = self._reference.consumers.get(theirs, ()), target.consumers.get(ours, ())
+        after, users = self._reference.consumers.get(theirs, []), target.consumers.get(ours, [])
         if len(after) != 1 or after[0].op_type not in _BOUNDS or [user.op_type for user in users] != ["QuantizeLinear"]:
             return None
         quantiser = quantiser_of(target, users[0].output[0])

@@ -81,7 +81,7 @@ def _values(
     name, kind = spec.name.lower(), np.dtype(spec.dtype).kind
     if bounds is None and is_mask(name) and len(shape) == 2:
         lengths = generator.integers((shape[1] + 1) // 2, max(shape[1], 2), (shape[0], 1))
-        values = np.arange(shape[1]) < lengths
+        values: Array = np.arange(shape[1]) < lengths
     elif bounds is None and "position" in name and kind in "iu" and shape:
         values = np.broadcast_to(np.arange(shape[-1]), shape)
     elif bounds is None and name.startswith("use_cache"):
@@ -103,7 +103,7 @@ def _by_input(
     text: str | None, option: str, example: str, signature: Signature, read: Callable[[str], T]
 ) -> dict[str, T]:
     """Entries such as `x:1x3x8x8`, or Polygraphy's `x:[1,3,8,8]`. One without a name is for every input."""
-    found, names = {}, [spec.name for spec in signature]
+    found, names = dict[str, T](), [spec.name for spec in signature]
     for entry in re.findall(r"(?:\[[^\]]*\]|[^,\s])+", text or ""):
         name, _, value = entry.rpartition(":")
         if name and names and name not in names:

@@ -38,7 +38,7 @@ def test_a_file_tells_its_table_and_unused_inputs_without_its_weights(tmp_path):
 
 def test_stepping_over_weights_reads_the_same_model(tmp_path):
     path = lookup(tmp_path)
-    assert Graph.load(path).model == onnx.load(path)
+    assert Graph.load(path).digest == Graph(onnx.load(path)).digest
     path.write_bytes(path.read_bytes()[:4000])
     with pytest.raises(InputError, match="cut short"):
         Graph.load(path)
