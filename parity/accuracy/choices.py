@@ -12,7 +12,7 @@ from parity.core.results import Agreement
 from parity.core.tensors import Array, Sample, Trace
 from parity.io.labels import Labels
 from parity.io.labels_folders import read_class_folders
-from parity.io.labels_list import read_label_list
+from parity.io.listed_labels import read_label_list
 from parity.stages.tasks import LabelPipeline
 
 _NONE = -1

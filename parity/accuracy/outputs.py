@@ -41,8 +41,8 @@ class OutputMetric(Metric):
         return np.zeros(0)
 
     def drop_terms(self, reference: Predictions, target: Predictions) -> Array:
-        blank = Sample("", Path(), np.empty((0, 0, 0), np.uint8))
-        return self.pipeline.drop_terms(blank, self._trace(reference), self._trace(target))
+        agreement = self.agreement(reference, target)
+        return np.array([[agreement.cost, agreement.weight]])
 
     def _trace(self, kept: Predictions) -> Trace:
         stages = zip(self.pipeline.order[1:], kept.blobs, strict=True)

@@ -62,7 +62,13 @@ class Weights:
             return None
         family = [base.__module__ for base in type(self._family).__mro__[:-2]]
         versions = [cache.version(name) for name in ("torch", "ultralytics", "onnxruntime")]
-        return cache.digest(self.content, self._case.decode.raw, self._family.name, cache.code(*family), versions)
+        return cache.digest(
+            self.content,
+            (self._case.decode.raw, self._case.decode.nms_free is False),
+            self._family.name,
+            cache.code(*family),
+            versions,
+        )
 
     @cached_property
     def graph(self) -> Graph | None:

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from parity.accuracy.metric import Metric
+from parity.accuracy.estimate import Estimator
 from parity.core.progress import track
 from parity.core.results import Agreement
 from parity.core.tensors import Array, Sample, Tensors, Trace, to_numpy
@@ -67,12 +67,12 @@ class Ablation:
         device: str = "cpu",
         bind_inputs: Callable[[Tensors], Tensors] | None = None,
         bind_outputs: Callable[[dict[str, Tensor]], dict[str, Tensor]] = dict,
-        metric: Metric | None = None,
+        estimator: Estimator | None = None,
     ) -> None:
         """Inputs and outputs go by position, unless the target lays them out in its own way and is given bindings."""
         self.bind_outputs, self._reference = bind_outputs, to_qdq(reference)
-        self.figure = next(iter(metric.figures), None) if metric else None
-        """The name of the task's metric, if it has one."""
+        self.estimator = estimator
+        """Without one, the change in the results stands for the drop."""
         self.graph, self.pipeline = to_qdq(target), pipeline
         self.cases = [(sample, pipeline.finish(sample, trace)) for sample, trace in cases]
         self.replay = replay = Replay(widen(without_activation_quantisers(self.graph, reference)), device)
@@ -131,6 +131,7 @@ class Ablation:
 
     def evaluate(self, states: Sequence[State], with_drop: bool = False) -> list[Score]:
         """Score each state. The others restart from the first one's activations, so put the common one first."""
+        with_drop = with_drop and self.estimator is not None
         known = [self._outcomes.setdefault(frozenset(state.items()), {}) for state in states]
 
         def lacks(outcomes: dict[int, Outcome], index: int) -> bool:
@@ -154,9 +155,19 @@ class Ablation:
 
     def drop(self, state: State) -> float:
         """What the state loses in the task's metric, estimated."""
+        if self.estimator is None:
+            return self.evaluate([state])[0].loss
+        return self.estimator.expected_drop(self._drop_terms(state))
+
+    @property
+    def figure(self) -> str | None:
+        """The name of the task's metric."""
+        return self.estimator.metric.estimated_figure(self._drop_terms(self.without())) if self.estimator else None
+
+    def _drop_terms(self, state: State) -> Array:
         self.evaluate([state], with_drop=True)
         own = self._outcomes[frozenset(state.items())]
-        return self.pipeline.expected_drop(np.concatenate([own[index].drop_terms for index in range(self.used)]))
+        return np.concatenate([own[index].drop_terms for index in range(self.used)])
 
     def alone(self, sites: Iterable[Site]) -> list[Score]:
         """Each site switched on by itself."""
@@ -172,8 +183,7 @@ class Ablation:
         engine = dict(zip(trace["engine"], map(to_numpy, outputs), strict=True))
         finished = self.pipeline.trace(sample, trace[self.pipeline.before.name], engine)
         distortion = float(self.pipeline.distortion(self.expected[index], [output.detach() for output in outputs]))
-        with np.errstate(all="ignore"):  # A broken model's outputs may be infinite.
-            terms = self.pipeline.drop_terms(sample, trace, finished) if with_drop else None
+        terms = self.estimator.drop_terms(sample, trace, finished) if with_drop and self.estimator else None
         return Outcome(
             self.pipeline.agreement(trace, finished), math.inf if math.isnan(distortion) else distortion, terms
         )
