@@ -122,7 +122,10 @@ def test_a_stacked_array_takes_the_name_of_the_one_input(tmp_path):
 
 @pytest.mark.parametrize(
     ("arrays", "message"),
-    [({"a": [[0.0] * 4], "c": [[1, 2]]}, "holds a, c, but the model takes a, b"), (ROWS[0] | {"b": [[0.5, 1]]}, "do not fit")],
+    [
+        ({"a": [[0.0] * 4], "c": [[1, 2]]}, "holds a, c, but the model takes a, b"),
+        (ROWS[0] | {"b": [[0.5, 1]]}, "do not fit"),
+    ],
 )
 def test_arrays_that_do_not_fit_the_model(arrays, message, tmp_path):
     np.savez(tmp_path / "x.npz", **arrays)
