@@ -9,8 +9,10 @@ planted  One scale of a healthy INT8 model, picked at random among those of acti
 
 import argparse
 import random
+import tempfile
 import time
 from collections import Counter
+from pathlib import Path
 
 import numpy as np
 import onnx
@@ -18,18 +20,18 @@ import torch
 from onnx import numpy_helper
 
 from benchmarks.measure import data
-from parity.backends.onnxruntime import OnnxRuntimeEngine
-from parity.core.results import Agreement, Finding, Target
-from parity.core.tensors import Sample, Trace
+from parity.commands.target import check_graph
+from parity.core.results import Agreement, Finding
 from parity.diagnose.blame import Ablation, blame, survey
-from parity.diagnose.engine.blame import EngineBlame
-from parity.diagnose.engine.check import EngineCheck
+from parity.execute.plan import TargetPlan
 from parity.graph.model import Graph
 from parity.graph.ort_defaults import quantise_with_defaults
 from parity.graph.quantisers import quantisers
 from parity.graph.session import Session
+from parity.io.out import OutFolder
 from parity.models.job import Job
 from parity.models.reference import Reference
+from parity.verdict.policy import Policy
 
 HARM, HARM_IMAGES = 0.05, 24
 
@@ -73,15 +75,10 @@ def places(graph: Graph) -> dict[str, set[str]]:
     return found
 
 
-def verdict(reference: Reference, graph: Graph, cases: list[tuple[Sample, Trace]]) -> list[Finding]:
-    engine, check = OnnxRuntimeEngine(graph, "int8"), EngineCheck(reference, quantised=True)
-    for sample, trace in cases:
-        check.add(sample, trace, engine.run(reference.graph_feeds(trace["preprocess"])))
-    result, inquiry = check.result("int8"), EngineBlame(reference, engine, check, Target(name="int8", status="error"))
-    inquiry.screen(result)
-    if result.status != "fail":
-        return []
-    return inquiry.explain([], None)[0] or [Finding(target="int8", stage="engine", message=result.summary)]
+def verdict(reference: Reference, graph: Graph) -> list[Finding]:
+    plan = TargetPlan("int8", "onnxruntime", "int8", ("engine",))
+    with tempfile.TemporaryDirectory() as folder:
+        return check_graph(reference, plan, graph, OutFolder(Path(folder)), Policy()).findings
 
 
 def planted(reference: Reference, arguments: argparse.Namespace) -> None:
@@ -92,7 +89,7 @@ def planted(reference: Reference, arguments: argparse.Namespace) -> None:
         )
     pipeline = reference.pipeline
     cases = [(sample, reference.trace(sample)) for sample in reference.samples[:HARM_IMAGES]]
-    reference.samples = reference.samples[: arguments.images]
+    reference = reference.variant(reference.samples[: arguments.images])
 
     def loss(graph: Graph) -> float:
         session, total = Session(graph), Agreement()
@@ -110,7 +107,7 @@ def planted(reference: Reference, arguments: argparse.Namespace) -> None:
         if (real := loss(broken)) < sound + HARM:
             counts["harmless"] += 1
             continue
-        findings = verdict(reference, broken, cases[: arguments.images])
+        findings = verdict(reference, broken)
         counts["caught by the verdict"] += bool(findings)
         first = (
             findings or blame(reference.graph, broken, pipeline, cases[: arguments.images], arguments.device).findings

@@ -39,9 +39,9 @@ def run(model: str | Path | None = None, *, guarded: bool = False, **options: An
     crashes takes down only its own target; the calling script then needs an `if __name__ == "__main__"` guard.
     Bad input raises `InputError`; a failed check does not raise, so look at the verdict.
     """
-    from parity.commands.gate.beside import RunWithGate
+    from parity.commands.gate_run import plain_run
 
-    return _publish(_job("run", model, options), partial(RunWithGate, guarded=guarded))
+    return _publish(_job("run", model, options), partial(plain_run, guarded=guarded))
 
 
 def layers(model: str | Path | None = None, *, isolate: bool = True, guarded: bool = False, **options: Any) -> Results:
@@ -64,7 +64,7 @@ def gate(
 
     `out` gets junit.xml and summary.md beside the report. `junit` and `markdown` name further copies.
     """
-    from parity.commands.gate.run import GateRun
+    from parity.commands.gate_run import GateRun
     from parity.report.publish_gate import summarising
 
     job = _job("gate", model, options, update_baseline=update_baseline or None)

@@ -73,8 +73,8 @@ def steps(page):
 def small():
     """Few scenes in place of many, and leave for a checkpoint to hold the bundled detector's layers."""
     with pytest.MonkeyPatch.context() as patch:
-        for module, count in (("reference.inputs", 1), ("repair.run", 4)):
-            patch.setattr(f"parity.run.{module}.DEMO_SCENES", count)
+        for module, count in (("models.inputs", 1), ("commands.repair.run", 4)):
+            patch.setattr(f"parity.{module}.DEMO_SCENES", count)
         harmless, ours = checkpoints._harmless, ("parity.demo.",)
         patch.setattr(checkpoints, "_harmless", lambda name: checkpoints.layer_class(name, ours) or harmless(name))
         yield

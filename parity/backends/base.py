@@ -27,6 +27,8 @@ Stream: TypeAlias = Callable[[Tensors], Iterator[Mapping[str, DeviceArray]]]
 class Source(Protocol):
     """The model, in each form that a backend may build from."""
 
+    deployed: Graph | None
+    """The user's ONNX file, or a repaired graph. It must run as it is."""
     native_file: Path | None
     """The user's file or folder, if it is in the backend's own format. Then nothing is to be built."""
 
@@ -40,6 +42,10 @@ class Source(Protocol):
 
     @property
     def module_pairs(self) -> "ModulePairs": ...
+
+    @property
+    def inputs(self) -> tuple[TensorSpec, ...]:
+        """The reference's, as an export would name them. This needs no export."""
 
     def graph_at(self, precision: Precision) -> Graph:
         """The graph to deploy: the user's ONNX file if there is one, else `graph` converted or quantised."""
@@ -82,6 +88,8 @@ class Engine(ABC):
     """Several threads may use one of its probes at once, and what a call returns stays valid."""
     on_device: ClassVar[bool] = False
     """It has `run_on_device`."""
+    runs_the_module: ClassVar[bool] = False
+    """It is the reference's own PyTorch module, and takes whatever batch that does."""
     notes: tuple[str, ...] = ()
 
     @property

@@ -10,7 +10,7 @@ from parity.backends.base import Engine, Probe, ProgramBackend, Source
 from parity.core import cache
 from parity.core.case import Precision
 from parity.core.devices import best_device, gpu_missing
-from parity.core.errors import UnsupportedError
+from parity.core.errors import ParityError, UnsupportedError
 from parity.core.tensors import DeviceArray, Tensors, to_numpy
 from parity.graph.modules import is_program, watching
 from parity.stages.base import Execute, Stage, eager
@@ -57,7 +57,17 @@ class Forward:
         self.device = "cpu" if is_program(module) else best_device()
         self._dtype, self._tf32 = getattr(torch, _DTYPES[precision]), precision == "tf32"
         untouched = self.device == "cpu" and self._dtype == torch.float32
-        self.module = module if untouched else copy.deepcopy(module).to(self.device, self._dtype)
+        self._module = module if untouched else copy.deepcopy(module).to(self.device, self._dtype)
+        self._thread, self._copying = threading.local(), threading.Lock()
+
+    @property
+    def module(self) -> "torch.nn.Module":
+        """This thread's own, on the same weights. A module may hold state and hooks between its layers."""
+        if not hasattr(self._thread, "module"):
+            with self._copying:
+                weights = {id(parameter): parameter for parameter in self._module.parameters()}
+                self._thread.module = copy.deepcopy(self._module, weights)
+        return self._thread.module
 
     def __call__(self, feeds: Tensors) -> list["torch.Tensor"]:
         import torch
@@ -72,18 +82,25 @@ class Forward:
             outputs = self.module(*(x.to(self._dtype) if x.is_floating_point() else x for x in tensors))
         return [output for output in tree_leaves(outputs) if isinstance(output, torch.Tensor)]
 
+    def named(self, feeds: Tensors) -> dict[str, "torch.Tensor"]:
+        """The outputs under the model's own names, if it has any."""
+        tensors = self(feeds)
+        names = vars(self.module).get("output_names") or [f"output{index}" for index in range(len(tensors))]
+        return dict(zip(names, tensors, strict=True))
+
 
 class _TorchEngine(Engine):
     """Its layers go by the names of the float graph's tensors that its module calls are paired with."""
 
-    concurrent = True
+    concurrent = on_device = runs_the_module = True
 
     def __init__(self, source: Source, forward: Forward, precision: Precision) -> None:
         self._source, self._forward = source, forward
-        self.precision, self.device = precision, forward.device
-        self.graph = source.graph
-        self.inputs = self.graph.inputs
-        self._outputs = [spec.name for spec in self.graph.outputs]
+        self.precision, self.device, self.inputs = precision, forward.device, source.inputs
+        try:
+            self.graph = source.graph
+        except ParityError as error:
+            self.graph, self.notes = None, (f"its layers were not compared, since the model does not export: {error}",)
 
     def run(self, feeds: Tensors) -> Tensors:
         return {name: to_numpy(tensor) for name, tensor in self._outputs_of(feeds, nullcontext()).items()}
@@ -92,7 +109,7 @@ class _TorchEngine(Engine):
         return self._outputs_of(dict(feeds), nullcontext())
 
     def probe(self, tensors: Sequence[str]) -> Probe:
-        wanted, turn = set(tensors), threading.Lock()  # Hooks belong to the module, not to a thread.
+        wanted = set(tensors)
         calls = {index: name for index, name in self._source.module_pairs.calls.items() if name in wanted}
 
         def read(feeds: Tensors) -> dict[str, DeviceArray]:
@@ -102,15 +119,14 @@ class _TorchEngine(Engine):
                 if index in calls:
                     seen[calls[index]] = output.clone()  # The next activation may work in place.
 
-            with turn:
-                outputs = self._outputs_of(feeds, watching(self._forward.module, see))
+            outputs = self._outputs_of(feeds, watching(self._forward.module, see))
             return seen | {name: output.clone() for name, output in outputs.items()}
 
         return read
 
     def _outputs_of(self, feeds: Tensors, hooks: AbstractContextManager[None]) -> dict[str, DeviceArray]:
         with hooks:
-            return dict(zip(self._outputs, self._forward(feeds), strict=True))
+            return self._forward.named(feeds)
 
 
 BACKEND = Torch

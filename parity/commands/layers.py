@@ -3,24 +3,28 @@
 from dataclasses import replace
 from functools import partial
 
+from parity.commands.runtime import network_side, outputs_check
 from parity.commands.session import Run
-from parity.commands.target import Outcome, open_target
-from parity.core.case import Precision
+from parity.commands.target import Outcome
 from parity.core.errors import InputError, UnsupportedError
-from parity.core.results import Finding, Results, StageResult
-from parity.core.stats import Stats
-from parity.diagnose.engine.findings import record_layers
+from parity.core.results import Finding, Results
+from parity.core.tensors import Tensors
+from parity.diagnose.causes.base import Observation
+from parity.diagnose.checks.results import check_results
+from parity.diagnose.dumper import Dumper
 from parity.diagnose.layers.findings import layer_findings
-from parity.diagnose.layers.table import compare_layers
+from parity.diagnose.layers.table import compare_layers, layered, record_layers
 from parity.execute.plan import TargetPlan
+from parity.execute.subject import RuntimeSubject
 from parity.io.out import OutFolder
+from parity.measure.records import Record, Recorder, output_errors
 from parity.models.job import Job
 from parity.models.reference import Reference
 from parity.models.source import ModelSource
-from parity.verdict.limits import MARGIN, expected_error, finite_error
+from parity.verdict.evidence import Evidence
+from parity.verdict.policy import Policy
 
-GROSS_ERROR: dict[Precision, float] = {"fp32": 1e-3, "tf32": 0.05, "fp16": 0.05, "bf16": 0.2, "int8": 0.4, "fp8": 0.4}
-"""No results are compared here, so an output fails only past a relative error that no healthy model has."""
+_INSPECTED = 3
 
 
 class LayersRun(Run):
@@ -41,32 +45,35 @@ class LayersRun(Run):
 
 
 def check_layers(reference: Reference, plan: TargetPlan, out: OutFolder, isolate: bool) -> Outcome:
+    """Its outputs are judged as in a plain run, but come from the pass that reads its layers."""
     reference.weights.require_as_fine_as(ModelSource(reference).deployed)
-    _, engine, target = open_target(reference, plan)
-    if engine.graph is None:
+    subject, policy = (
+        RuntimeSubject(reference, plan),
+        Policy.of(reference.job, real_inputs=not reference.samples.generated),
+    )
+    if subject.engine.graph is None and not subject.engine.layer_names():
         raise UnsupportedError("its layers cannot be read")
-    table = compare_layers(reference, engine, isolate)
-    findings = layer_findings(plan.name, table)
-    limits = _limits(reference, table.parts, engine.loosest_precision, explained=bool(findings))
-    part, stats = max(table.parts.items(), key=lambda entry: entry[1].relative_error / limits[entry[0]])
-    limit = limits[part]
-    summary = f"error in {part} is {stats.relative_error:.2g} of the signal (limit {limit:.2g})"
-    if not findings and stats.relative_error > limit:
-        findings = [Finding(target=plan.name, stage="engine", message=summary, fix="`parity run` looks for the cause.")]
-    target.status = "fail" if findings else "pass" if table.layers else "error"
-    target.reason = "" if table.layers else "no layer could be paired with the reference's"
-    target.stages = [
-        StageResult(name="engine", status=target.status, summary=summary, isolated=table.parts, limits=limits)
-    ]
-    target.notes += [*engine.notes, f"only tensors were compared; `parity run` judges the {reference.pipeline.unit}"]
-    record_layers(reference, table, findings, target, out, more=bool(findings))
-    return Outcome(target, findings)
+    pipeline, check = reference.pipeline, outputs_check(reference, subject)
+    recorder, records = Recorder(reference, [subject], comparing=True), dict[str, Record]()
 
+    def watch(name: str, feeds: Tensors, expected: Tensors, actual: Tensors) -> None:
+        sample = reference.samples.named(name)
+        record = records[name] = recorder.of_outputs(sample, feeds, expected, actual)
+        check.add(name, output_errors(pipeline, expected, actual, name), record.agreement)
+        if len(records) <= _INSPECTED:
+            check.inspect(Observation(sample, pipeline, {pipeline.before.name: feeds, "engine": expected}, actual))
 
-def _limits(reference: Reference, parts: dict[str, Stats], precision: Precision, explained: bool) -> dict[str, float]:
-    """Some networks amplify any rounding. Emulating it takes a while, so that is done only before a bare failure."""
-    gross, most = GROSS_ERROR[precision], max(GROSS_ERROR.values())
-    if explained or not gross < max(stats.relative_error for stats in parts.values()) <= most:
-        return dict.fromkeys(parts, gross)
-    healthy = expected_error(reference, precision).parts
-    return {name: min(max(gross, MARGIN * finite_error(healthy.get(name))), most) for name in parts}
+    table = compare_layers(reference, layered(subject), isolate, subject.adapter, watch)
+    target, stage, findings = subject.describe(), check.result(), layer_findings(plan.name, table)
+    side = None if findings or stage.problem else network_side(subject)
+    wrong = check_results(target, recorder, records, policy, side)
+    stage.problem = stage.problem or wrong.message
+    stage.empty = False  # Its layers were compared, even on inputs that give no results.
+    if stage.problem and not findings:
+        findings = [
+            Finding(target=plan.name, stage="engine", message=stage.problem, fix="`parity run` looks for the cause.")
+        ]
+    target.agreement, target.notes = check.agreement, [*target.notes, *check.notes]
+    record_layers(table, findings, target, Dumper(reference, out), more=bool(findings))
+    obstacles = [] if table.layers else ["no layer could be paired with the reference's"]
+    return Outcome.of(Evidence(target=target, stages=[stage], findings=findings, obstacles=obstacles), policy)

@@ -1,33 +1,36 @@
-"""Checking one target: each stage isolated, then all of them chained."""
+"""Checking a run's targets. One `Checker` lives in the worker, and holds what they share."""
 
+from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
+from functools import cached_property
 
-import numpy as np
-
-from parity.backends import BACKENDS
-from parity.backends.base import Backend, Engine
-from parity.core.case import QUANTISED
-from parity.core.errors import ParityError, UnsupportedError
-from parity.core.progress import announce, track
-from parity.core.results import Agreement, Finding, ImageResult, StageResult, Target, worst
-from parity.core.tensors import Sample, StageFunction, Tensors, Trace
-from parity.diagnose.causes.base import Observation
-from parity.diagnose.checks.by_stage import check_for
-from parity.diagnose.checks.network import ReferenceNetwork
-from parity.diagnose.dumper import dump_stage, dump_trace
-from parity.diagnose.engine.check import EngineCheck
-from parity.diagnose.engine.findings import examine_engine
+from parity.commands.gate_check import Gate
+from parity.commands.runtime import RuntimeCheck, network_side
+from parity.core.accuracy import STAGE as GATE
+from parity.core.errors import ParityError
+from parity.core.results import Finding, Target
+from parity.core.tensors import bytes_of
+from parity.core.threads import MOST_LANES, ahead
+from parity.diagnose.dumper import Dumper
 from parity.diagnose.engine.shapes import explain_refusal
 from parity.diagnose.user_code.candidates import check_candidates
 from parity.diagnose.user_code.dumps import check_dumps
 from parity.execute.plan import CANDIDATES, DUMPS, TargetPlan
+from parity.execute.subject import RuntimeSubject, Subject
+from parity.execute.user_code import DumpSubject, open_subject
 from parity.graph.model import Graph
 from parity.io.out import OutFolder
-from parity.measure.evidence.images import Gallery
-from parity.models.binding import bind_inputs, bind_outputs, require_like_slots
+from parity.measure.collect import collect
+from parity.measure.records import Record, Recorder
 from parity.models.reference import Reference
 from parity.models.source import ModelSource
-from parity.verdict.limits import CHAIN_ALLOWANCE
+from parity.verdict.decide import decide
+from parity.verdict.evidence import Evidence, StageEvidence
+from parity.verdict.policy import Policy
+
+_OPEN_BYTES = 1 << 30
+"""Targets are open together only while this many bytes of the reference's weights, once for each, would hold them."""
 
 
 @dataclass
@@ -35,116 +38,114 @@ class Outcome:
     target: Target
     findings: list[Finding]
 
-
-def open_target(reference: Reference, plan: TargetPlan, graph: Graph | None = None) -> tuple[Backend, Engine, Target]:
-    """The engine, and a result that describes it but holds no checks yet."""
-    announce(f"building {plan.name}")
-    backend: Backend = BACKENDS.load(plan.backend)(reference.case)
-    reference.pipeline  # noqa: B018 - a model of another family is refused before anything is built
-    engine = backend.engine(ModelSource(reference, graph), plan.precision)
-    target = Target(
-        name=plan.name,
-        status="error",
-        backend=plan.backend,
-        precision=engine.precision,
-        device=backend.describe(),
-        emulated=engine.emulated,
-    )
-    return backend, engine, target
+    @classmethod
+    def of(cls, evidence: Evidence, policy: Policy) -> "Outcome":
+        return cls(decide(evidence, policy), evidence.findings)
 
 
-class Deployment:
-    """A target's whole pipeline. A stage that is not the target's own is the reference's."""
+@dataclass(frozen=True)
+class Request:
+    """What a command asks of each of its targets."""
 
-    def __init__(self, reference: Reference, backend: Backend, engine: Engine, stages: tuple[str, ...]) -> None:
-        self.reference, self.engine = reference, engine
-        self.own: dict[str, StageFunction] = {}
-        self.unsupported: dict[str, str] = {}
-        for name, stage in reference.pipeline.stages.items():
-            try:
-                if name in stages:
-                    self.own[name] = backend.stage(stage)
-            except UnsupportedError as error:
-                self.unsupported[name] = str(error)
-
-    def run_engine(self, feeds: Tensors) -> Tensors:
-        inputs = bind_inputs(self.reference, self.engine.inputs, feeds)
-        outputs = self.engine.run(inputs)
-        artifact = self.reference.job.artifact
-        what = str(artifact.path) if artifact else "the deployment"
-        require_like_slots(self.reference, inputs, outputs, what, exact=self.engine.precision not in QUANTISED)
-        return bind_outputs(self.reference, outputs, what)
-
-    def run_stage(self, name: str, sample: Sample, trace: Trace) -> Tensors:
-        pipeline = self.reference.pipeline
-        if name == "engine":
-            return self.run_engine(trace[pipeline.before.name])
-        return self.own.get(name, pipeline.stages[name].reference)(sample, trace)
+    targets: int = 1
+    gate: bool = False
+    """The gate is asked for, whatever the case says."""
+    gate_alone: bool = False
+    """Stages and layers are checked only on the inputs that the gate picks."""
+    updating: bool = False
 
 
-def check_target(reference: Reference, plan: TargetPlan, out: OutFolder) -> Outcome:
-    if plan.backend == DUMPS:
-        return Outcome(*check_dumps(reference, plan))
-    if plan.backend == CANDIDATES:
-        return Outcome(*check_candidates(reference, plan, out))
-    reference.weights.require_as_fine_as(ModelSource(reference).deployed)
-    try:
-        return _check_stages(reference, plan, out)
-    except ParityError:
-        if plan.backend == "torch" or (frozen := explain_refusal(reference, plan.name)) is None:
-            raise
-    stages = [StageResult(name="engine", status="fail", summary=frozen.message)]
-    return Outcome(
-        Target(name=plan.name, status="fail", backend=plan.backend, precision=plan.precision, stages=stages), [frozen]
-    )
+class Checker:
+    def __init__(self, reference: Reference) -> None:
+        self.reference, self.out = reference, OutFolder(reference.job.out)
+        self._subjects: dict[str, Subject] = {}
+        self._records: dict[str, dict[str, Record]] = {}
+        self._sound_stages: dict[tuple[str, str], StageEvidence] = {}
 
+    @cached_property
+    def gate(self) -> Gate:
+        return Gate(self.reference)
 
-def _check_stages(reference: Reference, plan: TargetPlan, out: OutFolder) -> Outcome:
-    backend, engine, target = open_target(reference, plan)
-    pipeline, deployment = reference.pipeline, Deployment(reference, backend, engine, plan.stages)
-    isolated = {name: check_for(ReferenceNetwork(reference), [name]) for name in deployment.own}
-    engine_check = EngineCheck(reference, engine.precision in QUANTISED)
-    drift: dict[str, tuple[float, str]] = {}
-    target.agreement, gallery = Agreement(), Gallery(pipeline)
-    for sample in track(plan.name, reference.samples):
-        right = reference.trace(sample)
-        alone = {name: deployment.run_stage(name, sample, right) for name in (*isolated, "engine")}
-        engine_check.add(sample, right, alone["engine"])
-        for name, check in isolated.items():
-            if check.watch(Observation(sample, pipeline, right, alone[name])).problem:
-                dump_stage(out, f"{plan.name}.isolated", sample.name, name, alone[name])
-        chained: Trace = {}
-        for name in pipeline.order:
-            same_inputs = name in alone and all(_equal(tensors, right[stage]) for stage, tensors in chained.items())
-            chained[name] = alone[name] if same_inputs else deployment.run_stage(name, sample, chained)
-            if name in isolated:
-                difference = pipeline.stages[name].compare(right[name], chained[name], sample, right)
-                drift[name] = max(drift.get(name, (-1.0, "")), (difference.severity, difference.summary))
-        dump_trace(out, plan.name, sample.name, chained)
-        target.images.append(ImageResult(name=sample.name, agreement=pipeline.agreement(right, chained)))
-        target.agreement += target.images[-1].agreement
-        gallery.add(target.images[-1], sample, right, chained)
+    def survey(self, plans: Sequence[TargetPlan]) -> None:
+        """Run several targets' networks in one pass, which reads each input and runs the reference once.
 
-    results = {name: StageResult(name=name, status="skip", summary=why) for name, why in deployment.unsupported.items()}
-    findings = {name: check.findings(plan.name) for name, check in isolated.items()}
-    for name, check in isolated.items():
-        results[name] = check.result()
-        results[name].chained = drift[name][1]
-    results["engine"], findings["engine"] = examine_engine(reference, engine, engine_check, target, out)
-    results["engine"].chained = f"{pipeline.unit} differ by {target.agreement.loss:.1%}"
-    if not any(findings.values()) and target.agreement.loss > engine_check.loss_limit + CHAIN_ALLOWANCE:
-        message = (
-            f"every stage passes alone, but chained, {results['engine'].chained}: {pipeline.describe(target.agreement)}"
+        It only saves time. Whatever goes wrong here goes wrong again in `check`, for the target that it belongs to.
+        """
+        reference, names = self.reference, self.reference.samples.names
+        plans = [plan for plan in plans if not plan.unavailable and plan.backend not in (DUMPS, CANDIDATES)]
+        if len(plans) < 2 or len(plans) * bytes_of(reference.graph.weights) > _OPEN_BYTES:
+            return
+        subjects = [subject for subject in ahead(self._try_open, plans, MOST_LANES) if subject]
+        self._subjects = {subject.plan.name: subject for subject in subjects}
+        wanted = dict.fromkeys(map(network_side, subjects), names)
+        collected = collect(Recorder(reference, subjects, comparing=True), wanted, names)
+        self._records = {side.target: records for side, records in collected.records.items()}
+
+    def _try_open(self, plan: TargetPlan) -> RuntimeSubject | None:
+        with suppress(ParityError):
+            subject = RuntimeSubject(self.reference, plan)
+            if plan.backend != "torch":  # It would change the settings of PyTorch, which other threads are using.
+                subject.start()
+            return subject
+        return None
+
+    def check(self, plan: TargetPlan, request: Request) -> Outcome:
+        reference = self.reference
+        policy = Policy.of(reference.job, request.gate, not reference.samples.generated)
+        if plan.backend not in (DUMPS, CANDIDATES):
+            reference.weights.require_as_fine_as(ModelSource(reference).deployed)
+        try:
+            subject = self._subjects.pop(plan.name, None) or open_subject(reference, plan)
+            if not policy.gate:
+                return Outcome.of(self._examine(reference, subject, policy, request), policy)
+            return Outcome.of(self._gated(subject, policy, request), policy)
+        except ParityError:
+            runs_a_graph = plan.backend not in ("torch", DUMPS, CANDIDATES)
+            if not runs_a_graph or (frozen := explain_refusal(reference, plan.name)) is None:
+                raise
+        target = Target(name=plan.name, status="error", backend=plan.backend, precision=plan.precision)
+        return Outcome.of(Evidence(target=target, stages=[StageEvidence(name="engine")], findings=[frozen]), policy)
+
+    def _examine(
+        self, reference: Reference, subject: Subject, policy: Policy | None, request: Request, known: str = ""
+    ) -> Evidence:
+        dumper = Dumper(reference, self.out, request.targets)
+        if isinstance(subject, DumpSubject):
+            return check_dumps(reference, subject, policy, dumper)
+        if not isinstance(subject, RuntimeSubject):
+            return check_candidates(reference, subject, policy, dumper)
+        stages = ("engine",) if request.gate_alone and reference.case.gate.engine_only else subject.stages
+        check = RuntimeCheck(reference, subject, dumper, policy, stages, self._sound_stages)
+        return check.evidence(self._records.pop(subject.plan.name, None), known)
+
+    def _gated(self, subject: Subject, policy: Policy, request: Request) -> Evidence:
+        """The gate's figures, and every check of a plain run, so that it fails whatever that would."""
+        try:
+            gated = self.gate.measure(subject, policy, request.updating)
+        except ParityError as error:
+            if request.gate_alone:
+                raise
+            evidence = self._examine(self.reference, subject, policy, request)
+            evidence.stages.append(StageEvidence(name=GATE, summary=str(error), empty=True))
+            evidence.obstacles.append(str(error))
+            return evidence
+        estimating = gated.accuracy.decision == "undecided" and not policy.gate_must_decide
+        reference = (
+            self.reference.variant(self.reference.samples.only(gated.suspects))
+            if request.gate_alone
+            else self.reference
         )
-        results["engine"].status, results["engine"].summary = "fail", message
-        findings["engine"] = [Finding(target=plan.name, stage="engine", message=message)]
-    target.notes[:0] = engine.notes
-    target.stages = [results[name] for name in pipeline.order if name in results]
-    target.status = worst([stage.status for stage in target.stages])
-    target.reason = next((stage.summary for stage in target.stages if stage.status == "error"), "")
-    gallery.attach(target)
-    return Outcome(target, [finding for name in pipeline.order for finding in findings.get(name, ())])
+        try:
+            evidence = self._examine(reference, subject, policy if estimating else None, request, gated.engine_problem)
+        except ParityError as error:
+            if not request.gate_alone:
+                raise
+            evidence = Evidence(target=subject.describe())
+            evidence.target.notes.append(f"its stages and layers were not checked: {error}")
+        return gated.added_to(evidence, narrowed=request.gate_alone)
 
 
-def _equal(a: Tensors, b: Tensors) -> bool:
-    return all(np.array_equal(x, y) for x, y in zip(a.values(), b.values(), strict=True))
+def check_graph(reference: Reference, plan: TargetPlan, graph: Graph, out: OutFolder, policy: Policy) -> Outcome:
+    """The checks of a plain run, on a graph that stands in for the job's own model."""
+    check = RuntimeCheck(reference, RuntimeSubject(reference, plan, graph), Dumper(reference, out), policy, ("engine",))
+    return Outcome.of(check.evidence(), policy)

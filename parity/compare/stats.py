@@ -56,9 +56,12 @@ class CpuMeter:
         other._sums = self._sums
         return other
 
-    def totals(self) -> dict[str, Stats]:
+    def sums(self) -> dict[str, Sums]:
         self.finish_image("")
-        return {key: to_stats(sums) for key, sums in self._sums.items()}
+        return self._sums
+
+    def totals(self) -> dict[str, Stats]:
+        return {key: to_stats(sums) for key, sums in self.sums().items()}
 
 
 def piece_sums(

@@ -58,7 +58,7 @@ class Agreement(Struct, kw_only=True):
     """What `cost` would be if nothing agreed. Zero where there was nothing to compare."""
     counts: dict[str, int] = field(default_factory=dict)
     """For detections, the number of each `Change`."""
-    parts: dict[str, "Agreement"] = field(default_factory=dict)
+    parts: "dict[str, Agreement]" = field(default_factory=dict)
     """Figures that are reported apart, such as boxes and masks. Each one's `loss` is its mean."""
 
     @property
@@ -196,10 +196,3 @@ class Results(Struct, kw_only=True):
     @property
     def exit_status(self) -> int:
         return EXIT_STATUS[self.verdict]
-
-
-def worst(statuses: list[Status]) -> Verdict:
-    """A failure outranks an error, and nothing checked is never a pass."""
-    if "fail" in statuses:
-        return "fail"
-    return "pass" if "pass" in statuses and "error" not in statuses else "error"

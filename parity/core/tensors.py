@@ -77,8 +77,12 @@ def first(tensors: Tensors) -> Array:
     return next(iter(tensors.values()))
 
 
+def bytes_of(tensors: Tensors) -> int:
+    return sum(array.nbytes for array in tensors.values())
+
+
 def all_finite(tensors: Tensors) -> bool:
-    return all(np.isfinite(array).all() for array in tensors.values())
+    return all((np.isfinite(x) if isinstance(x, np.ndarray) else x.isfinite()).all() for x in tensors.values())
 
 
 def as_floats(tensors: Tensors) -> Tensors:

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from functools import cached_property
 from multiprocessing.connection import Connection
 from multiprocessing.process import BaseProcess
-from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias, TypeVar
 
 from parity.core import processes
 from parity.core.errors import ParityError, one_line
@@ -16,10 +16,16 @@ from parity.models.job import Job
 if TYPE_CHECKING:
     from parity.models.reference import Reference
 
+S = TypeVar("S")
 T = TypeVar("T")
 
 Task: TypeAlias = Callable[["Reference"], T]
 """Must pickle: a module's function, or a `partial` of one."""
+
+
+class _OnState(NamedTuple):
+    kind: Callable[["Reference"], Any]
+    task: Callable[[Any], Any]
 
 
 class Worker:
@@ -27,6 +33,7 @@ class Worker:
 
     def __init__(self, job: Job) -> None:
         self.job = job
+        self._states: dict[object, Any] = {}
         # PyTorch's threads spin while they wait. Beside ONNX Runtime or a busy core, that made runs ten times slower.
         os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
 
@@ -36,17 +43,26 @@ class Worker:
 
         return Reference(self.job)
 
-    def run(self, task: Task[T]) -> T:
+    def run(self, task: Task[T] | _OnState) -> T:
         """Raises only `ParityError`, unless `$PARITY_DEBUG` asks for the traceback."""
         try:
-            return task(self._reference)
+            if not isinstance(task, _OnState):
+                return task(self._reference)
+            if task.kind not in self._states:
+                self._states[task.kind] = task.kind(self._reference)
+            return task.task(self._states[task.kind])
         except Exception as error:  # A runtime, the user's code or the disk; none may take the other targets down.
             if os.environ.get("PARITY_DEBUG") or isinstance(error, ParityError):
                 raise
             raise ParityError(one_line(error)) from error
 
+    def run_on(self, kind: Callable[["Reference"], S], task: Callable[[S], T]) -> T:
+        """A task on the worker's one `kind(reference)`, which keeps what earlier tasks left in it."""
+        return self.run(_OnState(kind, task))
+
     def close(self) -> None:
         vars(self).pop("_reference", None)
+        self._states.clear()
 
 
 class ChildWorker(Worker):
@@ -54,7 +70,7 @@ class ChildWorker(Worker):
 
     _child: tuple[BaseProcess, Connection] | None = None
 
-    def run(self, task: Task[T]) -> T:
+    def run(self, task: Task[T] | _OnState) -> T:
         process, pipe = self._child = self._child or self._start()
         try:
             pipe.send(task)

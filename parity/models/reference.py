@@ -1,10 +1,11 @@
 """The reference: the model, its pipeline and its inputs."""
 
 import copy
+import threading
 from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, TypeVar, overload
+from typing import TYPE_CHECKING, Any, TypeVar, cast, overload
 
 import numpy as np
 from msgspec.structs import astuple
@@ -14,6 +15,7 @@ from parity.core import cache
 from parity.core.case import Calibrator, Case, Precision
 from parity.core.errors import InputError, ParityError, one_line
 from parity.core.progress import announce
+from parity.core.recent import Recent
 from parity.core.tensors import DeviceArray, Sample, ShapeRange, Tensors, TensorSpec, Trace, to_numpy
 from parity.core.words import shapes_text
 from parity.families import FAMILIES
@@ -35,13 +37,27 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 
 
+def _shared(make: "Callable[[Reference], T]") -> T:
+    """A `cached_property` that a reference's variants and threads share."""
+
+    def get(self: "Reference") -> T:
+        if make.__name__ not in self._made:
+            with self._making:
+                if make.__name__ not in self._made:
+                    self._made[make.__name__] = make(self)
+        return self._made[make.__name__]
+
+    return cast(T, property(get, doc=make.__doc__))
+
+
 class Reference:
     """What every target is compared with. It never changes: each part is made when it is first needed."""
 
-    known_failure = ""
-
     def __init__(self, job: Job) -> None:
         self.job, self.family = job, job.family
+        self._made: dict[str, Any] = {}
+        self._making = threading.RLock()
+        self._recent = Recent()
         self.samples = all_samples(job.case, self.family)[: job.case.limit]
         deployed = job.artifact.settings(self.family) if job.artifact else {}
         ending = {"decode": deployed.get("decode", {})}  # A deployment with raw heads needs a reference with them.
@@ -59,16 +75,12 @@ class Reference:
         """With what the model's outputs show of how to decode them."""
         return self.job.case_with(merge(self._told, self.family.output_settings(self._declared, self.example_outputs)))
 
-    def variant(self, samples: Samples | None = None, case: Case | None = None, own_model: bool = False) -> "Reference":
-        """A copy on other images, with other conventions after the engine, or that another thread may run."""
+    def variant(self, samples: Samples | None = None, case: Case | None = None) -> "Reference":
+        """The same model on other inputs, or with other conventions after the engine."""
         outputs, other = self.output_specs, copy.copy(self)
         vars(other).pop("samples_key", None)
         other.samples, other.case = samples or self.samples, case or self.case
         other.pipeline = self.family.pipeline(case, outputs) if case else self.pipeline
-        if own_model and self.module is not None:
-            other._forward = Forward(copy.deepcopy(self.module))
-        elif own_model:
-            other.float_session = Session(self.graph)
         return other
 
     @property
@@ -86,7 +98,7 @@ class Reference:
         others = [name for name in FAMILIES.names() if FAMILIES.load(name)().fits(self.case, outputs)]
         shapes = shapes_text(outputs)
         hint = f"try --model {' or '.join(others)}" if others else self.family.misfit(self.case, outputs)
-        hint = hint or "to compare its tensors alone, leave out --model and give .npz inputs as --images"
+        hint = hint or "to compare its tensors alone, give --model custom"
         raise InputError(f"{what} outputs {shapes}, which is not what {self.family.name} outputs; {hint}")
 
     @cached_property
@@ -125,7 +137,7 @@ class Reference:
     @cached_property
     def samples_key(self) -> str:
         """Changes with the images and with the conventions of any stage."""
-        return cache.digest(self.input_stage, self.pipeline.after, self.samples.names, *self.samples.paths.values())
+        return cache.digest(self.input_stage, self.pipeline.after, self.case.metric, self.samples.key)
 
     def feeds(self, sample: Sample) -> Tensors:
         return self.input_stage.reference(sample, {})
@@ -144,15 +156,16 @@ class Reference:
 
     def outputs(self, feeds: Tensors) -> Tensors:
         """The reference network's outputs, from the cache if it has them."""
-        if self.weights.key is None:
-            return self.forward(feeds)
+        key = cache.digest(self.weights.key, *feeds, *feeds.values())  # Names too: they say which input is which.
 
         def save(folder: Path) -> None:
-            np.savez(folder / "outputs.npz", allow_pickle=False, **self.forward(feeds))
+            np.savez(folder / "outputs.npz", **self.forward(feeds))  # type: ignore[arg-type]
 
-        key = cache.digest(self.weights.key, *feeds, *feeds.values())  # Names too: they say which input is which.
-        with np.load(cache.folder("outputs", key, save) / "outputs.npz") as stored:
-            return dict(stored)
+        def load() -> Tensors:
+            with np.load(cache.folder("outputs", key, save) / "outputs.npz") as stored:
+                return dict(stored)
+
+        return self._recent.get(key, load if self.weights.key else lambda: self.forward(feeds))
 
     def forward(self, feeds: Tensors) -> Tensors:
         """Run the reference network in strict FP32."""
@@ -166,7 +179,7 @@ class Reference:
             return self.float_session.run(feeds)
         run = self._forward
         try:
-            return {f"output{index}": to_numpy(tensor) for index, tensor in enumerate(run(feeds))}
+            return {name: to_numpy(tensor) for name, tensor in run.named(feeds).items()}
         except Exception as error:  # The user's model.
             shapes = ", ".join(str(list(array.shape)) for array in feeds.values())
             raise InputError(f"the reference cannot run on an input of {shapes}: {one_line(error)}") from error
@@ -175,16 +188,16 @@ class Reference:
         """A PyTorch reference's outputs, left where they are."""
         return self._forward(feeds)
 
-    @cached_property
+    @_shared
     def _forward(self) -> Forward:
         assert self.module is not None
         return Forward(self.module)
 
-    @cached_property
+    @_shared
     def float_session(self) -> Session:
         return Session(self.graph)
 
-    @cached_property
+    @_shared
     def graph(self) -> Graph:
         if self.weights.graph:
             return self.weights.graph
@@ -203,7 +216,7 @@ class Reference:
         key = cache.digest(self.weights.key, ranges, self.case.export, tools)
         return cached_graph("exported", key, build) if self.weights.key else build()
 
-    @cached_property
+    @_shared
     def module_pairs(self) -> ModulePairs:
         def pair() -> ModulePairs:
             assert self.module is not None
@@ -227,7 +240,7 @@ class Reference:
         if precision == "fp32" or precision == "tf32":
             return self.graph
         method, feeds = calibrator or self.case.calibrator, self.calibration_feeds()
-        key = cache.digest(self.graph.digest, precision, method, self.input_stage, *feeds.samples.paths.values())
+        key = cache.digest(self.graph.digest, precision, method, self.input_stage, feeds.samples.key)
         return cached_graph("calibrated", key, lambda: quantise(self.graph, feeds, precision, method))
 
     def calibration_feeds(self) -> "Feeds":

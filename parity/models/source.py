@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from parity.core.case import Precision
-from parity.core.tensors import ShapeRange, Tensors
+from parity.core.tensors import ShapeRange, Tensors, TensorSpec
 from parity.graph.cached_scales import apply_cache
 from parity.graph.model import Graph
 from parity.graph.modules import ModulePairs
@@ -41,6 +41,14 @@ class ModelSource:
     @property
     def module_pairs(self) -> ModulePairs:
         return self._reference.module_pairs
+
+    @property
+    def inputs(self) -> tuple[TensorSpec, ...]:
+        feeds = zip(self._reference.export_feeds.items(), self.input_ranges(), strict=True)
+        return tuple(
+            TensorSpec(name, array.dtype.name, tuple(a if a == b else None for a, b in zip(r.min, r.max, strict=True)))
+            for (name, array), r in feeds
+        )
 
     def graph_at(self, precision: Precision) -> Graph:
         if self.calibration_cache:

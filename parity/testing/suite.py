@@ -13,8 +13,7 @@ import pytest
 from filelock import FileLock
 from rich.console import Console
 
-from parity.commands.gate.beside import gate_beside
-from parity.commands.session import Run
+from parity.commands.gate_run import GateRun, plain_run
 from parity.commands.target import Outcome
 from parity.core.accuracy import STAGE as GATE_STAGE
 from parity.core.errors import ParityError, one_line
@@ -45,9 +44,10 @@ class Suite:
         config.add_cleanup(self._held.close)
         if self._controls:  # The last result is withdrawn before anything can be refused.
             self._held.enter_context(publishing(job.out, job.name))
-        self._run = Run(job, guarded=True)
+        self._run = plain_run(job, True, update_baseline)
         self.plans = self._run.plans
-        self.gate = gate_beside(self._run, update_baseline)
+        self.stages_of = self._run.stages_of
+        self._selected: set[str] = set()
         config.addinivalue_line("markers", "xdist_group(name): items that pytest-xdist runs on one worker")
         if hasattr(config, "workerinput"):
             config.option.loadgroup = config.option.loadgroup or config.workerinput["parity_groups"]
@@ -70,12 +70,20 @@ class Suite:
         if isinstance(collector, pytest.Session):
             report.result.append(Checks.from_parent(collector, name="parity", nodeid="parity", suite=self))
 
+    def pytest_collection_finish(self, session: pytest.Session) -> None:
+        self._selected = {item.plan.name for item in session.items if isinstance(item, StageItem)}
+
     def outcome(self, plan: TargetPlan) -> Outcome | str:
-        """The target's outcome, or why the reference could not be opened."""
+        """The target's outcome, or why the reference could not be opened. Selecting a stage checks them all."""
 
         def describe() -> Results:
             try:
-                return self._run.describe()
+                results = self._run.describe()
+                if not hasattr(self._config, "workerinput"):
+                    self._run.survey([plan for plan in self.plans if plan.name in self._selected])
+                elif isinstance(self._run, GateRun):
+                    self._run.share_reference()
+                return results
             except ParityError as error:
                 return Results(verdict="error", case=self._run.job.case.name, reason=one_line(error))
 
@@ -85,15 +93,6 @@ class Suite:
                 check = partial(self._run.check, plan)
                 self._outcomes[plan.name] = reason or self._once(f"target-{plan.name}", Outcome, check)
         return self._outcomes[plan.name]
-
-    def gated(self, plan: TargetPlan) -> Outcome | str:
-        """The gate's outcome for the target, or why there can be none."""
-        if isinstance(checked := self.outcome(plan), str):
-            return checked
-        assert self.gate
-        with self._progress():
-            reason = self._once("gate", Results, partial(self.gate.open, hasattr(self._config, "workerinput"))).reason
-            return self._once(f"gate-{plan.name}", Outcome, partial(self.gate.check_after, plan, checked, reason))
 
     def _progress(self) -> ExitStack:
         """Drawn on the real terminal, below pytest's own line."""
@@ -121,24 +120,22 @@ class Suite:
 
     def pytest_sessionfinish(self, session: pytest.Session, exitstatus: int) -> None:
         self._run.close()
-        if not self._controls or exitstatus not in (pytest.ExitCode.OK, pytest.ExitCode.TESTS_FAILED):
+        # pytest-xdist ends a run that `-x` stops as an interrupted one.
+        stopped = exitstatus == pytest.ExitCode.INTERRUPTED and session.testsfailed
+        if not self._controls or not (stopped or exitstatus in (pytest.ExitCode.OK, pytest.ExitCode.TESTS_FAILED)):
             return
         results = self._saved("reference", Results) or Results(verdict="error", reason="no check was selected")
         if not results.reason:
             outcomes = {plan.name: self._saved(f"target-{plan.name}", Outcome) for plan in self.plans}
-            gated = {name: self._saved(f"gate-{name}", Outcome) for name in outcomes}
-            results = self._run.finish(results, filter(None, (gated[name] or outcomes[name] for name in outcomes)))
-            if self.gate and (opened := self._saved("gate", Results)):
-                results.notes += opened.notes
-                results = self.gate.conclude(results)
             if left_out := [name for name, outcome in outcomes.items() if outcome is None]:
-                results.notes.append(f"not run: {', '.join(left_out)}")
-            if results.verdict == "pass" and exitstatus and left_out:
-                results.verdict, results.reason = "error", "the run stopped before it had checked every target"
+                gated = ", and so not gated" if isinstance(self._run, GateRun) else ""
+                results.notes.append(f"not run{gated}: {', '.join(left_out)}")
+            obstacles = ["the run stopped before it had checked every target"] if exitstatus and left_out else []
+            results = self._run.finish(results, filter(None, outcomes.values()), obstacles)
         try:
             publish(results, self._run.job.out)
         except ParityError as error:
-            results.verdict, results.reason = "error", one_line(error)
+            results = Results(verdict="error", case=results.case, reason=one_line(error))
         self._results = results
         if results.verdict != "pass" and not exitstatus:  # Everything was skipped, or the failing item deselected.
             session.exitstatus = pytest.ExitCode.TESTS_FAILED
@@ -160,7 +157,7 @@ class Checks(pytest.Collector):
 
     def collect(self) -> Iterator["StageItem"]:
         for plan in self._suite.plans:
-            for stage in (*plan.stages, *([GATE_STAGE] if self._suite.gate else [])):
+            for stage in self._suite.stages_of(plan):
                 item = StageItem.from_parent(
                     self, name=f"{stage}[{plan.name}]", suite=self._suite, plan=plan, stage=stage
                 )
@@ -171,14 +168,15 @@ class Checks(pytest.Collector):
 class StageItem(pytest.Item):
     def __init__(self, *, suite: Suite, plan: TargetPlan, stage: str, **node: Any) -> None:
         super().__init__(**node)
-        self._suite, self._plan, self._stage = suite, plan, stage
+        self._suite, self.plan, self._stage = suite, plan, stage
 
     def runtest(self) -> None:
-        outcome = (self._suite.gated if self._stage == GATE_STAGE else self._suite.outcome)(self._plan)
+        outcome = self._suite.outcome(self.plan)
         if isinstance(outcome, str):
             self.session.shouldfail = "the reference could not be run"
             pytest.fail(plain(outcome).plain, pytrace=False)
-        result = next(stage for stage in outcome.target.stages if stage.name == self._stage)
+        if (result := next((stage for stage in outcome.target.stages if stage.name == self._stage), None)) is None:
+            pytest.skip("its engine could not run")
         self.user_properties += [("summary", plain(result.summary).plain), ("emulated", outcome.target.emulated)]
         if result.status == "skip":
             pytest.skip(result.summary)

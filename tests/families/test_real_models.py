@@ -26,7 +26,7 @@ def test_classic_yolov5_matches_a_public_fp16_export(data, photos, tmp_path):
 
 
 def test_classic_yolov5_scores_its_known_map(data, photos, tmp_path):
-    from parity.commands.gate.scoring import score
+    from parity.measure.scoring import score
 
     (labels,) = (data / "coco128").rglob("*.json")
     job = Job.of("yolov5", weights=data / "models" / "yolov5n.pt", images=photos, labels=labels)

@@ -4,8 +4,8 @@ import pytest
 
 from parity import api
 from parity.backends import BACKENDS
-from parity.commands.gate.batches import Batches
 from parity.core.case import Case
+from parity.execute.device import DeviceExecutor
 
 pytestmark = pytest.mark.gpu
 
@@ -14,8 +14,8 @@ pytestmark = pytest.mark.gpu
 def test_fp16_passes_in_batches_with_the_known_figure(data, photos, tmp_path, monkeypatch, backend):
     if reason := BACKENDS.load(backend)(Case(family="yolov8")).missing():
         pytest.skip(reason)
-    batched, run = [], Batches._target
-    monkeypatch.setattr(Batches, "_target", lambda self, inputs: batched.append(len(inputs)) or run(self, inputs))
+    batched, run = [], DeviceExecutor._target
+    monkeypatch.setattr(DeviceExecutor, "_target", lambda *given: batched.append(len(given[-1])) or run(*given))
     results = api.gate(
         weights=data / "models" / "yolov8n.pt",
         images=photos,

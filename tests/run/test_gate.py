@@ -12,18 +12,20 @@ from rich.console import Console
 
 from parity import api
 from parity.backends.onnxruntime import OnnxRuntime
-from parity.commands.gate import check
-from parity.commands.gate.scoring import score
-from parity.commands.target import Deployment
+from parity.commands.gate_check import Gate
 from parity.core.errors import InputError
 from parity.core.results import Target
 from parity.demo.scenes import CLASSES
+from parity.execute.network import EngineStage
 from parity.execute.plan import plan_targets
+from parity.execute.subject import RuntimeSubject
 from parity.io.dumps import write_stage
-from parity.io.out import OutFolder
+from parity.measure.dataset import DataSet
+from parity.measure.scoring import score
 from parity.models.job import Job
 from parity.models.reference import Reference
 from parity.report.terminal import show_results
+from parity.verdict.policy import Policy
 from tests.edits import change_weights, convolutions, saved
 from tests.gating import detector, options, scenes
 
@@ -107,7 +109,7 @@ def test_calibration_images_are_kept_out_under_any_name(tmp_path):
     for number, image in enumerate(sorted((scenes(32) / "images").iterdir())[3:8]):
         shutil.copy(image, tmp_path / "calibration" / f"copy{number}.jpg")
     given = options(tmp_path) | {"onnx": None, "calibration": tmp_path / "calibration", "limit": 12}
-    results, _ = gated(**given, backend="onnxruntime", precision="fp32,int8", max_drop=1, gate={"engine_only": True})
+    results, _ = gated(**given, backend="onnxruntime", precision="fp32,int8", max_drop=0.5, gate={"engine_only": True})
     assert [target.accuracy.images for target in results.targets] == [12, 7]
     results, _ = gated(**options(tmp_path), calibration=scenes(32) / "images")
     assert "every image is a calibration image" in results.reason
@@ -202,18 +204,17 @@ def test_miou_equals_an_independent_count(tmp_path):
 @pytest.mark.parametrize("model", ["yolov8-seg", "unet", "classifier"])
 @pytest.mark.parametrize("labelled", [True, False])
 def test_each_metric_fails_a_scrambled_output(tmp_path, monkeypatch, model, labelled):
-    sound = Deployment.run_engine
+    sound = EngineStage.run
 
-    def scrambled(deployment, feeds):  # The last output: the prototypes, or the scores.
-        *others, (name, last) = sound(deployment, feeds).items()
-        return dict(others) | {name: np.roll(last, 1, 1)}
+    def scrambled(stage, feeds):  # The last output: the prototypes, or the scores.
+        *others, (name, last) = sound(stage, feeds)[0].items()
+        return [dict(others) | {name: np.roll(last, 1, 1)}]
 
-    monkeypatch.setattr(Deployment, "run_engine", scrambled)
-    monkeypatch.setattr(check, "explain", lambda *arguments: [arguments[-1]])
+    monkeypatch.setattr(EngineStage, "run", scrambled)
     if not labelled:
-        monkeypatch.setattr(check.GateData, "labels", None)
+        monkeypatch.setattr(DataSet, "labels", None)
     given = {"backend": "torch", "precision": "fp32", "gate": {"engine_only": True}, "limit": 10, "out": tmp_path}
-    results, accuracy = gated(model=model, **given)
+    results, accuracy = gated(model=model, no_layers=True, **given)
     assert results.exit_status == 1
     assert max(figure.drop for figure in accuracy.figures) > 0.2
     if model == "yolov8-seg" and labelled:
@@ -235,6 +236,7 @@ def test_real_yolov8_has_its_known_figure(data, tmp_path):
     broken = data / "deployed" / "yolov8n_320_qdq.onnx"
 
     job = Job.of(weights=data / "models" / "yolov8n.pt", onnx=broken, max_drop=0.015, **given)
-    accuracy = check.check_gate(Reference(job), plan_targets(job)[0], OutFolder(tmp_path), blame=False).target.accuracy
+    reference = Reference(job)
+    accuracy = Gate(reference).measure(RuntimeSubject(reference, plan_targets(job)[0]), Policy(), False).accuracy
     assert accuracy.reference_map == pytest.approx(0.3085, abs=0.002)
     assert accuracy.decision == "fail"

@@ -30,7 +30,7 @@ def case(tmp_path, monkeypatch):
 
 
 def wait_for_a_shard(case, running):
-    while running() and not list(case.parent.glob("cache/*/gate-run-*/[!.]*")):
+    while running() and not list(case.parent.glob("cache/*/unfinished-run-*/[!.]*")):
         time.sleep(0.005)
     assert running()
 

@@ -11,7 +11,7 @@ import pytest
 
 from parity import api
 from parity.commands.session import Run
-from parity.commands.target import check_target
+from parity.commands.target import Checker, Request
 from parity.core import cache
 from parity.core.errors import InputError
 from parity.models.job import Job
@@ -72,7 +72,7 @@ def test_two_runs_cannot_share_an_out_folder(tmp_path):
 def crash_at_fp16(reference, plan, out):
     if plan.precision == "fp16":
         os.kill(os.getpid(), signal.SIGKILL)
-    return check_target(reference, plan, out)
+    return Checker(reference).check(plan, Request())
 
 
 def test_a_crash_takes_down_only_its_own_target(tmp_path):

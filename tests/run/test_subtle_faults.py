@@ -12,6 +12,7 @@ from parity import api
 from parity.backends import base
 from parity.backends.onnxruntime import OnnxRuntimeEngine
 from parity.core.case import ExportSettings
+from parity.diagnose.checks.network import ReferenceNetwork
 from parity.diagnose.layers import table as layers
 from parity.graph.convert import to_float_type
 from parity.graph.export import export
@@ -19,7 +20,6 @@ from parity.graph.model import Graph
 from parity.graph.replay import Replay, strict_fp32
 from parity.models.job import Job
 from parity.models.reference import Reference
-from parity.verdict import limits
 from tests.edits import change_weights, convolutions, insert_after, saved
 
 
@@ -172,13 +172,18 @@ def test_tf32_does_not_excuse_changed_weights(model, options, tmp_path, uses_tf3
     assert [layer.name for layer in table.layers if layer.wrong] == [node.name for node in wrong]
 
 
-def test_a_yardstick_that_overflows_widens_no_limit(model, options, tmp_path):
+def test_an_emulation_that_overflows_widens_no_limit(model, options, tmp_path):
     """The sigmoid turns the overflow into finite scores, so no output shows it."""
-    plain = limits.expected_error(Reference(Job.of(**options)), "fp16").parts["scores"]
+
+    def sound_error(**changed):
+        reference = Reference(Job.of(**options | changed))
+        return ReferenceNetwork(reference).sound_error(reference.example, "fp16")["scores"]
+
+    plain = sound_error()
     logits = Graph(model).producer[last(model, "Sigmoid").input[0]]
     steps = [("raise", "Add", 4), ("up", "Mul", 60000), ("down", "Div", 60000), ("lower", "Sub", 4)]
     large = saved(insert_after(model, logits, steps), tmp_path, "large.onnx")
-    overflowing = limits.expected_error(Reference(Job.of(**options | {"weights": large})), "fp16").parts["scores"]
+    overflowing = sound_error(weights=large)
     assert overflowing.relative_error < 3 * plain.relative_error
 
 

@@ -2,16 +2,14 @@
 
 from itertools import islice
 
-from parity.commands.gate.scoring import score
 from parity.commands.repair.run import RepairOutcome
 from parity.commands.repair.setup import RepairSetup
-from parity.commands.target import Deployment, open_target
 from parity.core.case import Precision
 from parity.core.errors import ParityError, UnsupportedError
 from parity.core.paths import atomic, write_atomically
 from parity.core.progress import track
 from parity.core.repair import Culprit, FloatLayer, Repair, Verification
-from parity.core.results import Finding, StageResult, Target
+from parity.core.results import Finding, Target
 from parity.core.tensors import all_finite
 from parity.diagnose.blame import blame
 from parity.diagnose.judge import Tally
@@ -21,15 +19,19 @@ from parity.diagnose.repair.recipes import recipes
 from parity.diagnose.repair.search import LEAST_SHARE, FloatLayerSearch
 from parity.diagnose.stale import foreign_names, foreign_ranges
 from parity.execute.plan import TargetPlan
+from parity.execute.subject import RuntimeSubject
 from parity.graph.convert import to_float_type
 from parity.graph.model import Graph
 from parity.graph.ort_defaults import quantise_with_defaults
 from parity.graph.quantise import default_layers, insert
 from parity.graph.storage import is_large, save_graph
 from parity.io.out import OutFolder
-from parity.models.binding import bind_inputs
+from parity.measure.scoring import score
 from parity.models.reference import Reference
 from parity.models.source import ModelSource
+from parity.verdict.decide import decide
+from parity.verdict.evidence import Evidence, StageEvidence
+from parity.verdict.policy import Policy
 
 _BLAMED_EXAMPLES = 8
 _ATTEMPTS = 4
@@ -98,17 +100,16 @@ def check_repair(reference: Reference, plan: TargetPlan, out: OutFolder, ort_def
         target.notes.append(
             f"{after.images} held-out images give a rough estimate, and are too few for labels; give 128 images"
         )
-    target.status = "pass" if met else "fail"
-    target.stages = [
-        StageResult(name="engine", status=target.status, summary=repair.summary, agreement=target.agreement)
-    ]
     fix = "Raise --max-drop, give more images, or deploy at a higher precision."
     if after.estimated_drop <= goal:
         fix = f"The estimate is within the goal, and labels on {after.images} images are noisy: give more images."
     elif count == search.most:
         fix += f" The search leaves at least {LEAST_SHARE:.0%} of the multiply-adds in {precision.upper()}."
     findings = [] if met else [Finding(target=target.name, stage="engine", message=repair.summary, fix=fix)]
-    return RepairOutcome(target, findings, repair, study)
+    stage = StageEvidence(name="engine", summary=repair.summary, agreement=target.agreement)
+    return RepairOutcome(
+        decide(Evidence(target=target, stages=[stage], findings=findings), Policy()), findings, repair, study
+    )
 
 
 def _write_model(out: OutFolder, name: str, graph: Graph) -> None:
@@ -134,26 +135,26 @@ def _original(setup: RepairSetup, ort_defaults: bool) -> Graph:
 def _verify(setup: RepairSetup, graph: Graph, plan: TargetPlan) -> tuple[Target, Verification]:
     """Run `graph` on the plan's backend, on the held-out images."""
     reference, samples = setup.reference, setup.images.held_out
-    backend, engine, target = open_target(reference, plan, graph)
-    deployment, tally = Deployment(reference, backend, engine, ()), Tally(setup.judge.estimator)
+    subject, tally = RuntimeSubject(reference, plan, graph), Tally(setup.judge.estimator)
+    engine, target = subject.engine, subject.describe()
     finite = True
     for sample in track("Verifying on held-out images", samples):
         right = setup.reference.trace(sample)
-        outputs = deployment.run_stage("engine", sample, right)
+        outputs = subject.network(sample, right)
         finite &= all_finite(outputs)
         tally.add(sample, right, tally.estimator.keep(sample, right), outputs.values())
     if not tally.agreement.weight:
         raise UnsupportedError(f"there are no {reference.pipeline.unit} on the held-out images; give more images")
     target.agreement, target.notes = tally.agreement, list(engine.notes)
     if tally.drop > reference.case.max_drop:
-        feeds = [bind_inputs(reference, engine.inputs, reference.feeds(sample)) for sample in samples[:2]]
+        feeds = [subject.adapter.inputs([reference.feeds(sample)]) for sample in samples[:2]]
         target.notes += engine.explain(feeds) or ()
     runtime = target.device + (", emulated" if engine.emulated else "")
     check = Verification(runtime=runtime, images=len(samples), loss=tally.agreement.loss, estimated_drop=tally.drop)
     if not finite:  # A NaN score is no detection, so it may cost nothing on these images.
         check.estimated_drop = 1.0
         target.notes.append("its outputs hold NaN or infinity, which counts as losing everything")
-    networks = {"reference": None, "target": deployment.run_engine}
+    networks = {"reference": None, "target": lambda feeds: subject.network.run([feeds])[0]}
     if len(samples) >= _ENOUGH_IMAGES and (scored := score(setup.reference, samples, networks)):
         check.metric, check.accuracy, check.reference_accuracy = scored[0], scored[1]["target"], scored[1]["reference"]
     return target, check

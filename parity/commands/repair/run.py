@@ -1,6 +1,6 @@
 """`parity repair` and `parity study`, as runs with one target."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from pathlib import Path
@@ -84,8 +84,8 @@ class RepairRun(Run):
         made = repairing_own and plan.precision in QUANTISED and self._written != plan.precision
         return set(CALIBRATION) if made else {"calibration"}
 
-    def finish(self, results: Results, outcomes: Iterable[Outcome]) -> Results:
+    def finish(self, results: Results, outcomes: Iterable[Outcome], obstacles: Sequence[str] = ()) -> Results:
         (outcome,) = outcomes
         if isinstance(outcome, RepairOutcome):
             results.repair, results.study = outcome.repair, outcome.study
-        return super().finish(results, [outcome])
+        return super().finish(results, [outcome], obstacles)

@@ -9,7 +9,7 @@ from parity.core.devices import best_device
 from parity.core.errors import InputError
 from parity.core.progress import track
 from parity.core.repair import Study
-from parity.core.results import StageResult, Target
+from parity.core.results import Target
 from parity.diagnose.judge import Judge
 from parity.diagnose.repair.restore import float_versions
 from parity.diagnose.study import Calibration, study
@@ -20,6 +20,9 @@ from parity.io.out import OutFolder
 from parity.models.inputs import calibration_samples
 from parity.models.reference import Feeds, Reference
 from parity.models.source import ModelSource
+from parity.verdict.decide import decide
+from parity.verdict.evidence import Evidence, StageEvidence
+from parity.verdict.policy import Policy
 
 _SAME_MODEL = 0.002
 """Two float graphs are one model if the estimated drop between them is below this."""
@@ -87,8 +90,6 @@ def check_study(reference: Reference, plan: TargetPlan, out: OutFolder) -> Repai
         raise InputError(f"{plan.precision} needs no calibration; give --precision int8 or fp8")
     setup = RepairSetup(reference, plan.precision)
     found = setup.study()
-    stages = [StageResult(name="engine", status="pass", summary=found.advice)]
-    target = Target(
-        name="study", status="pass", precision=plan.precision, emulated=True, stages=stages, notes=setup.notes
-    )
-    return RepairOutcome(target, [], study=found)
+    target = Target(name="study", status="error", precision=plan.precision, emulated=True, notes=setup.notes)
+    evidence = Evidence(target=target, stages=[StageEvidence(name="engine", summary=found.advice)])
+    return RepairOutcome(decide(evidence, Policy()), [], study=found)

@@ -8,18 +8,14 @@ import numpy as np
 from parity.core.results import Agreement, Finding
 from parity.core.tensors import Sample, Tensors, Trace, first
 from parity.diagnose.causes.base import Cause, Observation, stale_cause
-from parity.diagnose.causes.masks import explain_masks
+from parity.diagnose.causes.diagnosers import explain
 from parity.diagnose.causes.pool import COARSE, EXACT, Slack
-from parity.diagnose.causes.scores import explain_scores
 from parity.diagnose.checks.findings import to_findings, unknown_cause
-from parity.diagnose.checks.overall import beyond_chance
 from parity.diagnose.checks.stage import StageCheck
 from parity.measure.evidence.pictures import Worst
 from parity.stages.base import Comparison, Pipeline
-from parity.stages.classes import TopFive
-from parity.stages.masks import Masks
-from parity.stages.pixels import PixelClasses
-from parity.verdict.limits import MOST_LOSS
+from parity.verdict.limits import COARSE_NOISE
+from parity.verdict.policy import ruined_inputs
 
 HELD = 16
 """The wrong images that are held for fitting."""
@@ -76,7 +72,7 @@ class CauseCheck(StageCheck):
 
     def _excuses(self, seen: Observation) -> bool:
         """Whether correct code could differ so, on an image that the stage's own comparison fails."""
-        return bool(self.slack) and loss_of(seen) <= self.slack.score * (1 if isinstance(self.stage, Masks) else 3)
+        return bool(self.slack) and loss_of(seen) <= self.slack.score * (1 if self.stage.output == "masks" else 3)
 
     def _finished(self, seen: Observation) -> Trace | None:
         """The reference's later stages, run on the target's output."""
@@ -93,13 +89,11 @@ class CauseCheck(StageCheck):
             self._wrong.offer(comparison.severity, lambda: seen)
 
     def _explain(self) -> list[Cause] | None:
-        if isinstance(self.stage, Masks):
-            return explain_masks(self._wrong.items)
-        return explain_scores(self._wrong.items) if isinstance(self.stage, TopFive | PixelClasses) else None
+        return explain(self.stage, self._wrong.items)
 
     def _is_noise(self) -> bool:
         """Whether the failed images are no evidence. A quantised engine is judged by its results alone."""
-        return self.slack is COARSE and self.agreement.loss <= MOST_LOSS / 2
+        return self.slack is COARSE and self.agreement.loss <= COARSE_NOISE
 
     def _convinces(self, cause: Cause) -> bool:
         """Whether it explains too much for noise to have fitted it."""
@@ -121,7 +115,7 @@ class CauseCheck(StageCheck):
         return causes
 
     def causes(self) -> list[Cause]:
-        if (causes := self._causes_of_failed()) or not self.slack or not (beyond := beyond_chance(self._agreements)):
+        if (causes := self._causes_of_failed()) or not self.slack or not (beyond := ruined_inputs(self._agreements)):
             return causes
         self.fail(*beyond)
         return [self.unknown(beyond[1])]

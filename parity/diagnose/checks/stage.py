@@ -2,12 +2,13 @@
 
 from parity.compare.stats import CpuMeter
 from parity.core.evidence import InputPair
-from parity.core.results import StageResult, Status
 from parity.core.tensors import Sample, Tensors, Trace, first
+from parity.core.words import plural
 from parity.measure.evidence.inputs import MOST_INPUTS, input_pair
 from parity.measure.evidence.pictures import Worst
 from parity.stages.base import Comparison, Pipeline, Stage
 from parity.stages.preprocess import Preprocess
+from parity.verdict.evidence import StageEvidence
 
 
 class StageCheck:
@@ -44,19 +45,24 @@ class StageCheck:
         """For what only these images together show."""
         self.failed, self._overall = list(dict.fromkeys([*self.failed, *images])), problem
 
-    def result(self) -> StageResult:
-        status: Status = "fail" if self.failed else "pass"
+    def result(self) -> StageEvidence:
         if self._worst is None:
-            status, summary = "error", f"no {self.pipeline.unit} on either side, so nothing was compared"
+            summary = f"no {self.pipeline.unit} on either side, so nothing was compared"
         elif self._overall:
             summary = self._overall
         elif self.failed:
             name, worst = self._worst
             summary = f"wrong on {len(self.failed)} of {self._images} images; on {name}: {worst.problem}"
         else:
-            summary = f"right on every image; on {self._worst[0]}: {self._worst[1].summary}"
-        parts, inputs = self._meter.totals(), self._inputs.items
-        return StageResult(name=self.stage.name, status=status, summary=summary, isolated=parts, inputs=inputs)
+            summary = f"right on {plural(self._images, 'image')}; on {self._worst[0]}: {self._worst[1].summary}"
+        return StageEvidence(
+            name=self.stage.name,
+            summary=summary,
+            problem=summary if self.failed and self._worst else "",
+            empty=self._worst is None,
+            isolated=self._meter.totals(),
+            inputs=self._inputs.items,
+        )
 
 
 def _rank(comparison: Comparison) -> tuple[bool, float]:

@@ -1,34 +1,36 @@
 """Blame within a run: when it is called, on which images, and how its findings join the others."""
 
-from functools import cached_property, partial
+from collections.abc import Iterable
+from functools import cached_property
 
-from parity.backends.base import Engine
+from parity.accuracy.estimate import Estimator
 from parity.core import cache
 from parity.core.case import QUANTISED
 from parity.core.devices import best_device
 from parity.core.errors import ParityError
-from parity.core.results import Agreement, Finding, StageResult, Target
+from parity.core.results import Agreement, Finding, Target
 from parity.diagnose.blame import Ablation, Blame, blame_on
 from parity.diagnose.blame.form import tensorrt_objections, wrong_axes
 from parity.diagnose.blame.screen import screen
-from parity.diagnose.blame.search import MATERIAL
-from parity.diagnose.engine.check import EngineCheck
+from parity.diagnose.blame.search import MATERIAL, USUAL
+from parity.diagnose.checks.outputs import OutputsCheck
 from parity.diagnose.layers.table import LayerTable
+from parity.execute.subject import RuntimeSubject
 from parity.graph.convert import to_float_type
 from parity.graph.model import Graph
-from parity.models.binding import bind_inputs, bind_outputs
+from parity.graph.replay.numbers import as_tensor
 from parity.models.reference import Reference
 from parity.verdict.chance import far_worse
-from parity.verdict.limits import expected_error
 
 IMAGES = 8
 """Blame's time grows with its images, and more rarely change its answer."""
 
 
 class EngineBlame:
-    def __init__(self, reference: Reference, engine: Engine, check: EngineCheck, target: Target) -> None:
-        self.reference, self.engine, self.check, self.target = reference, engine, check, target
-        self._ablations: dict[tuple[int, ...], Ablation] = {}
+    def __init__(self, reference: Reference, subject: RuntimeSubject, check: OutputsCheck, target: Target) -> None:
+        self.reference, self.subject, self.check, self.target = reference, subject, check, target
+        self.engine = subject.engine
+        self._ablations: dict[tuple[str, ...], Ablation] = {}
 
     @cached_property
     def graph(self) -> Graph | None:
@@ -40,31 +42,25 @@ class EngineBlame:
             return to_float_type(graph or self.reference.graph, precision)
         return None
 
-    def screen(self, result: StageResult) -> None:
-        """Fail a quantised target that is within its limits but has a scale that provably does harm."""
-        if self.graph is None or self.graph.precision not in QUANTISED:
-            return
-        self._note_form(self.graph)
-        if result.status != "pass" or self.check.agreement.loss < MATERIAL:
-            return
+    def screen(self) -> str:
+        """For a quantised target that is within its limits: a scale that provably does harm, if it has one."""
+        if self.graph is None or self.graph.precision not in QUANTISED or self.check.agreement.loss < MATERIAL:
+            return ""
         # The worst images would be the ones that calibration never saw the like of, and would make any model clip.
-        chosen = tuple(self._with_results[:IMAGES])
-        code = cache.code(type(self.reference.pipeline).__module__)
-        key = self.graph.digest, self.reference.samples_key, chosen, code
+        chosen, reference = self._worst_first(self._with_results[:IMAGES]), self.reference
+        inputs = reference.variant(reference.samples.only(chosen)).samples_key
+        key = self.graph.digest, inputs, cache.code(type(reference.pipeline).__module__)
         try:
-            problem, note = self.reference.remember(
+            problem, note = reference.remember(
                 "screen", tuple[str | None, str | None], lambda: screen(self._ablation(chosen)), *key
             )
-            self.target.notes += [note] if note else []
-            healthy = expected_error(self.reference, self.graph.precision).agreement.loss
-            if not problem and self.check.agreement.loss > healthy + 2 * MATERIAL and not self._reproduced(chosen):
-                problem = "the runtime does far worse than its graph replayed"
         except ParityError as error:
             self.target.notes.append(f"its scales were not checked: {error}")
-            return
+            return ""
+        self.target.notes += [note] if note else []
         if problem:
-            result.status, result.summary = "fail", f"{problem}; {result.summary}"
             self._chosen = chosen
+        return problem or ""
 
     def explain(self, others: list[Finding], table: LayerTable | None) -> tuple[list[Finding], bool]:
         """`others` with blame's findings among them, and whether the precision accounts for the whole failure."""
@@ -91,16 +87,18 @@ class EngineBlame:
         stale = any(finding.cause == "stale-calibration" for finding in others)
         return ours + others if explained and not stale else others + ours, explained and bool(ours)
 
-    def _reproduced(self, chosen: tuple[int, ...]) -> bool:
+    def _reproduced(self, chosen: tuple[str, ...]) -> bool:
         """Whether the replay loses as much as the runtime did."""
-        ablation = self._ablation(chosen)
+        ablation, pipeline = self._ablation(chosen), self.reference.pipeline
         (replayed,) = ablation.evaluate([ablation.without()])
-        real = sum((self.check.agreements[index] for index in chosen), Agreement())
-        if not self.check.distortions:
-            return real.loss > self.check.loss_limit and replayed.loss > real.loss / 2
-        distortion = sum(self.check.distortions[index] for index in chosen)
-        close = replayed.loss >= min(0.9 * real.loss, real.loss - 2 * MATERIAL)
-        return close or not far_worse(distortion, replayed.distortion, replayed.images)
+        real = sum((self.check.agreements[name] for name in chosen), Agreement())
+        if self.engine.precision not in QUANTISED:
+            return real.loss > USUAL["int8"] and replayed.loss > real.loss / 2
+        if replayed.loss >= min(0.9 * real.loss, real.loss - 2 * MATERIAL):
+            return True
+        sides = ((t["engine"], self.subject.network.run([t[pipeline.before.name]])[0]) for _, t in ablation.cases)
+        distortion = sum(float(pipeline.distortion(*([*map(as_tensor, x.values())] for x in pair))) for pair in sides)
+        return not far_worse(distortion, replayed.distortion, replayed.images)
 
     def _label(self, found: Blame, table: LayerTable | None) -> list[Finding]:
         layers = {layer.name: layer for layer in reversed(table.layers)} if table else {}
@@ -125,32 +123,43 @@ class EngineBlame:
             for layer, text in list(wrong_axes(self.graph).items())[:3]
         ]
 
-    def _note_form(self, graph: Graph) -> None:
+    def note_form(self) -> None:
+        if (graph := self.graph) is None or graph.precision not in QUANTISED:
+            return
         if axes := wrong_axes(graph):
             layer, text = next(iter(axes.items()))
             self.target.notes.append(f"{layer}: {text}" + (f" (and {len(axes) - 1} more)" if len(axes) > 1 else ""))
         artifact = self.reference.job.artifact
-        if artifact and artifact.graph and (objections := tensorrt_objections(artifact.graph)):
+        in_play = "tensorrt" in (name.lower() for name in self.reference.case.backend)
+        if in_play and artifact and artifact.graph and (objections := tensorrt_objections(artifact.graph)):
             self.target.notes.append(f"TensorRT would reject this file: {'; '.join(objections)}")
 
     @cached_property
-    def _with_results(self) -> list[int]:
-        return [index for index, agreement in enumerate(self.check.agreements) if agreement.weight]
+    def _with_results(self) -> list[str]:
+        return [name for name, agreement in self.check.agreements.items() if agreement.weight]
 
     @cached_property
-    def _chosen(self) -> tuple[int, ...]:
-        """The worst images, which show the fault, and as many ordinary ones."""
-        images = self.check.agreements
-        worst = sorted(range(len(images)), key=lambda index: -images[index].cost)[: IMAGES // 2]
-        return tuple(sorted(list(dict.fromkeys([*worst, *self._with_results]))[:IMAGES]))
+    def _chosen(self) -> tuple[str, ...]:
+        """The worst images, which show the fault, and then as many ordinary ones."""
+        worst = self._worst_first(self.check.agreements)[: IMAGES // 2]
+        return self._worst_first(list(dict.fromkeys([*worst, *self._with_results]))[:IMAGES])
 
-    def _ablation(self, chosen: tuple[int, ...]) -> Ablation:
+    def _worst_first(self, names: Iterable[str]) -> tuple[str, ...]:
+        return tuple(sorted(names, key=lambda name: -self.check.agreements[name].cost))
+
+    def _ablation(self, chosen: tuple[str, ...]) -> Ablation:
         if chosen not in self._ablations:
-            reference, graph = self.reference, self.graph
+            reference, graph, adapter = self.reference, self.graph, self.subject.adapter
             assert graph is not None
-            cases = [(sample, reference.trace(sample)) for sample in (reference.samples[index] for index in chosen)]
-            binding = partial(bind_inputs, reference, graph.inputs), partial(bind_outputs, reference)
+            cases = [(sample, reference.trace(sample)) for sample in reference.samples.only(chosen)]
             self._ablations[chosen] = Ablation(
-                reference.graph, graph, reference.pipeline, cases, best_device(), *binding
+                reference.graph,
+                graph,
+                reference.pipeline,
+                cases,
+                best_device(),
+                lambda feeds: adapter.inputs([feeds], graph.inputs),
+                adapter.outputs,
+                estimator=Estimator(reference),
             )
         return self._ablations[chosen]

@@ -1,103 +1,120 @@
 """Looking inside a target's network, and saying why it fails."""
 
-from parity.backends.base import Engine
+from collections.abc import Sequence
+
 from parity.core.case import QUANTISED
-from parity.core.results import Finding, StageResult, Target
-from parity.diagnose.dumper import dump_layers
+from parity.core.errors import ParityError
+from parity.core.results import Finding, Target
+from parity.diagnose.checks.outputs import OutputsCheck
+from parity.diagnose.dumper import Dumper
 from parity.diagnose.engine.cached_scales import cache_findings
-from parity.diagnose.engine.check import EngineCheck
+from parity.diagnose.engine.class_names import class_name_findings
+from parity.diagnose.engine.export import export_finding, export_problem
 from parity.diagnose.engine.shapes import ShapeCheck
+from parity.diagnose.engine.slots import slot_findings
 from parity.diagnose.layers.findings import added_findings, layer_findings
-from parity.diagnose.layers.table import LayerTable, compare_layers, inspected_layers
-from parity.io.out import OutFolder
-from parity.measure.evidence.layers import worst_others
-from parity.models.binding import bind_inputs
+from parity.diagnose.layers.table import LayerTable, compare_layers, inspected_layers, layered, record_layers
+from parity.execute.subject import RuntimeSubject
 from parity.models.reference import Reference
-from parity.verdict.limits import export_problem
+from parity.verdict.evidence import StageEvidence
 
-_DUMPED_LAYERS = 10
+_LAYER_INPUTS, _LAYER_INPUTS_IF_OFF = 1, 4
+"""A wrong layer is wrong on any input that reaches it, and the input with the largest error is likeliest to."""
 
 
-def examine_engine(
-    reference: Reference, engine: Engine, check: EngineCheck, target: Target, out: OutFolder
-) -> tuple[StageResult, list[Finding]]:
-    """The engine stage's result and findings. Fills in `target`'s layers."""
-    export = export_problem(reference)
-    table = compare_layers(reference, engine) if engine.graph is not None and not export else None
-    result = check.result(engine.precision)
-    judged_as = table.precision if table else engine.precision
-    if engine.loosest_precision != engine.precision and (judged_as == "tf32" or result.status == "fail"):
-        result = check.result("tf32")
-        if result.status == "pass":
-            target.notes.append("its FP32 has the error of TF32, and was judged as TF32")
-    findings = cache_findings(reference, result, target) + (layer_findings(target.name, table) if table else [])
-    if export and (reference.job.artifact or target.backend == "torch"):
-        target.notes.append(f"layers were not compared, because the reference does not export faithfully: {export}")
-    elif export:
-        findings.append(_export_finding(reference, target.name, export))
-    explained = False
-    if engine.precision in QUANTISED or (
-        engine.precision in ("fp16", "bf16") and (findings or result.status == "fail")
-    ):
+class EngineDiagnosis:
+    """`stage` is what the outputs have shown. Only the screening of its scales can add a problem to it."""
+
+    def __init__(
+        self, reference: Reference, subject: RuntimeSubject, check: OutputsCheck, stage: StageEvidence, target: Target
+    ) -> None:
+        self.reference, self.subject, self.check, self.stage, self.target = reference, subject, check, stage, target
+        self.engine = subject.engine
+
+    def findings(self, dumper: Dumper, screening: bool, fix: str = "") -> list[Finding]:
+        """Fills in the target's layers too. `fix` is for a problem that nothing explains."""
+        reference, target, stage = self.reference, self.target, self.stage
+        table, findings = (None, []) if reference.case.no_layers else self._layers()
+        findings = cache_findings(reference, bool(stage.problem), target) + findings
+        if self.subject.source.deployed or self.subject.source.native_file:
+            named = {finding.cause for finding in findings}
+            slots = [] if reference.case.shapes else slot_findings(reference, self.subject, target)
+            findings += [finding for finding in slots if finding.cause not in named]
+        explained = any(finding.cause == "batch-slot" for finding in findings)
+        if not explained and not reference.case.no_layers:
+            findings, explained = self._blame(findings, table, screening)
+        if stage.problem and not explained:
+            if own := self._runtime_findings():  # It accounts for the layers that nothing else does.
+                findings = [*own, *(finding for finding in findings if finding.cause != "unknown")]
+            if table and not findings and self.engine.precision not in QUANTISED:
+                findings = added_findings(target.name, table, stage.problem)
+            findings = findings or self._from_outputs(fix)
+        if reference.case.shapes or (reference.job.artifact and self.subject.adapter.plain):
+            findings = ShapeCheck(reference, self.engine, stage.isolated).add_to(target, findings)
+        if table:
+            record_layers(table, findings, target, dumper)
+        elif self.engine.graph is None:
+            target.layers = inspected_layers(reference, self.engine)
+        return findings + class_name_findings(reference, target)
+
+    def _layers(self) -> tuple[LayerTable | None, list[Finding]]:
+        reference, name = self.reference, self.target.name
+        if self.engine.graph is None and not self.engine.layer_names():
+            return None, []
+        ours = self.subject.backend.runs_onnx and not reference.job.artifact and self.engine.graph is not None
+        try:
+            export = export_problem(reference)
+        except ParityError as error:
+            export = str(error)
+        if export and ours:
+            return None, [export_finding(reference, name, export)]
+        if export:
+            self.target.notes.append(
+                f"layers were not compared, because the reference does not export faithfully: {export}"
+            )
+            return None, []
+        count = _LAYER_INPUTS_IF_OFF if self.stage.problem else _LAYER_INPUTS
+        chosen = (
+            reference if reference.case.dump_layers else reference.variant(reference.samples.only(self._worst(count)))
+        )
+        table = compare_layers(chosen, layered(self.subject), adapter=self.subject.adapter)
+        return table, layer_findings(name, table)
+
+    def _worst(self, count: int) -> Sequence[str]:
+        """By error, among the inputs that have results."""
+        agreements = self.check.agreements
+        return sorted(agreements, key=lambda name: (not agreements[name].weight, -self.check.error(name)))[:count]
+
+    def _blame(self, findings: list[Finding], table: LayerTable | None, screening: bool) -> tuple[list[Finding], bool]:
+        precision, stage = self.engine.precision, self.stage
+        if precision not in QUANTISED and not (precision in ("fp16", "bf16") and (findings or stage.problem)):
+            return findings, False
         from parity.diagnose.engine.blame import EngineBlame  # It brings in PyTorch.
 
-        blame = EngineBlame(reference, engine, check, target)
+        blame = EngineBlame(self.reference, self.subject, self.check, self.target)
+        blame.note_form()
         if table and blame.graph and (corrected := table.shifts.corrections()):
             blame.graph = table.shifts.uncorrected(blame.graph)
-            target.notes.append(f"other biases in {len(corrected)} of its layers were taken for bias correction")
-        blame.screen(result)
-        if result.status == "fail" or findings:
-            proven = findings if result.status != "fail" else []  # Then they, and not its loss, are why it fails.
-            findings, explained = blame.explain(findings, table)
-            findings.sort(key=lambda finding: finding not in proven)
-    if result.status == "fail" and not explained:
-        findings += _runtime_findings(reference, engine, target)
-        if table and not findings and engine.precision not in QUANTISED:
-            findings = added_findings(target.name, table, result.summary)
-        findings = findings or [Finding(target=target.name, stage="engine", message=result.summary)]
-    if findings and result.status != "fail":
-        result.status, result.summary = "fail", f"{findings[0].layer or 'the export'} is wrong; {result.summary}"
-    if reference.case.shapes:
-        findings = ShapeCheck(reference, engine, result).add_to(target, findings)
-    if table:
-        record_layers(reference, table, findings, target, out)
-    elif engine.graph is None:
-        target.layers = inspected_layers(reference, engine)
-    return result, findings
+            self.target.notes.append(f"other biases in {len(corrected)} of its layers were taken for bias correction")
+        stage.problem = stage.problem or (blame.screen() if screening else "")
+        if not stage.problem and not findings:
+            return findings, False
+        proven = [] if stage.problem else findings  # Then they, and not its drop, are why it fails.
+        findings, explained = blame.explain(findings, table)
+        return sorted(findings, key=lambda finding: finding not in proven), explained
 
+    def _runtime_findings(self) -> list[Finding]:
+        """A fault of the runtime's own, which neither its layers nor replay show."""
+        first = self.reference.pipeline.before.name
+        fault = self.engine.explain([self.subject.adapter.inputs([x.given[first]]) for x in self.check.inspected[:2]])
+        return [Finding(target=self.target.name, stage="engine", **fault._asdict())] if fault else []
 
-def record_layers(
-    reference: Reference, table: LayerTable, findings: list[Finding], target: Target, out: OutFolder, more: bool = True
-) -> None:
-    """Put the table in `target`, and dump the layers that the findings name; with `more`, the next worst too."""
-    target.layers, target.coverage = table.layers, table.coverage
-    named = {finding.layer for finding in findings}
-    failing = [layer for layer in table.layers if layer.name in named] + [
-        x for x in table.layers if x.wrong and x.name not in named
-    ]
-    suspects = failing[:_DUMPED_LAYERS]
-    others = worst_others(table.layers, suspects) if more else []
-    dump_layers(out, target.name, table, suspects, others, reference.case.dump_layers)
-    for layer in table.layers:
-        for stats in (layer.accumulated, layer.isolated):
-            if stats and layer.name not in named:
-                stats.channel_errors = []  # Most of a results file otherwise.
-
-
-def _runtime_findings(reference: Reference, engine: Engine, target: Target) -> list[Finding]:
-    """A fault of the runtime's own, which neither its layers nor replay show."""
-    feeds = [bind_inputs(reference, engine.inputs, reference.feeds(sample)) for sample in reference.samples[:2]]
-    own = engine.explain(feeds)
-    return [Finding(target=target.name, stage="engine", message=own[0], fix=own[1])] if own else []
-
-
-def _export_finding(reference: Reference, target: str, problem: str) -> Finding:
-    module = next(iter(reference.module_pairs.unpaired), None)
-    where = f"; the first module whose output it lacks is {module}" if module else ""
-    return Finding(
-        target=target,
-        stage="engine",
-        module=module,
-        message=f"the exported graph already differs from PyTorch ({problem}){where}",
-        fix="Look there for randomness, state or Python control flow, or try the other exporter or another opset.",
-    )
+    def _from_outputs(self, fix: str) -> list[Finding]:
+        if not fix and self.engine.graph is not None:
+            coarse = self.engine.precision != "fp32"
+            fix = (
+                "Run `parity repair`, or deploy at a higher precision."
+                if coarse
+                else "Compare its dumps with `parity diff`."
+            )
+        return self.check.findings(self.target.name, self.stage.problem, fix)

@@ -11,17 +11,19 @@ from msgspec.structs import replace
 
 from parity.backends.base import Engine
 from parity.compare.stats import CpuMeter
-from parity.core.case import QUANTISED, Precision, ShapeSettings
+from parity.core.case import Precision, ShapeSettings
 from parity.core.errors import InputError, ParityError
 from parity.core.progress import track
-from parity.core.results import Finding, StageResult, Target
+from parity.core.results import Finding, Target
 from parity.core.stats import Stats
 from parity.core.tensors import Tensors, specs_of
 from parity.core.words import shapes_text
+from parity.diagnose.checks.network import ReferenceNetwork
 from parity.graph.model import Graph
+from parity.measure.emulation import emulation
 from parity.models.binding import bind_inputs, bind_outputs
 from parity.models.reference import Reference
-from parity.verdict import limits
+from parity.verdict.outputs import judge_repeat
 
 if TYPE_CHECKING:
     from parity.diagnose.frozen import Frozen
@@ -32,6 +34,8 @@ Shape: TypeAlias = tuple[int, int, int]
 _PICTURES = 4
 """Different pictures in a batch; a larger batch repeats them."""
 
+_STEP = 64
+"""Nearly every network's strides divide this."""
 _FIXES = {
     "frozen-shape": "Compute this size from the tensor, with no int() or stored grid, and export with dynamic axes.",
     "train-mode": "Call model.eval() before exporting, and look for a statistic that is taken over the batch.",
@@ -87,10 +91,21 @@ class ShapeBatch:
         return meter.totals()
 
 
-def trials(reference: Reference) -> list[ShapeBatch]:
+def declared_sizes(reference: Reference, engine: Engine) -> list[ShapeBatch]:
+    """A smaller input, if the deployment says that it takes any size and the reference takes that one too."""
+    if reference.case.imgsz is None or len(engine.inputs) != 1 or engine.inputs[0].shape[1:].count(None) < 2:
+        return []
+    height, width = (
+        max(side * share // 8 // _STEP, 1) * _STEP for side, share in zip(reference.case.imgsz, (6, 7), strict=True)
+    )
+    try:
+        return [ShapeBatch(reference, (1, height, width))]
+    except ParityError:
+        return []
+
+
+def trials(reference: Reference, settings: ShapeSettings) -> list[ShapeBatch]:
     """Min, opt, max, and an odd shape between if the reference takes one."""
-    settings = reference.case.shapes
-    assert settings is not None
     found = [ShapeBatch(reference, shape) for shape in dict.fromkeys((settings.min, settings.opt, settings.max))]
     for shape in odd_shapes(settings):
         try:
@@ -118,8 +133,8 @@ def odd_shapes(settings: ShapeSettings) -> Iterator[Shape]:
 class ShapeCheck:
     reference: Reference
     engine: Engine
-    result: StageResult
-    """At the case's own size. Another shape is at fault only if its error is well beyond this one's."""
+    usual: dict[str, Stats]
+    """The error at the case's own size. Another shape is at fault only if its error is well beyond this one's."""
 
     @cached_property
     def _precision(self) -> Precision:
@@ -128,11 +143,15 @@ class ShapeCheck:
 
     @cached_property
     def _emulation(self) -> Callable[[Tensors], Tensors]:
-        return limits.emulation(self.reference, self._precision)
+        return emulation(self.reference, self._precision)
 
     def add_to(self, target: Target, earlier: list[Finding]) -> list[Finding]:
-        """The engine's findings, with one more for each fault, at the first shape that shows it. Updates `result`."""
-        planned = trials(self.reference)
+        """The engine's findings, with one more for each fault, at the first shape that shows it."""
+        settings = self.reference.case.shapes
+        if not (
+            planned := trials(self.reference, settings) if settings else declared_sizes(self.reference, self.engine)
+        ):
+            return earlier
         found: dict[tuple[str, str | None], Finding] = {}
         for trial in track("checking shapes", planned):
             if finding := self._check(trial):
@@ -141,8 +160,6 @@ class ShapeCheck:
                 finding.evidence.setdefault("shapes", []).append(list(trial.shape))
         shapes = ", ".join(spell(trial.shape) for trial in planned)
         target.notes.append(f"also run at {shapes} (batch, height, width), each slot against the single image")
-        if found and self.result.status != "fail":
-            self.result.status, self.result.summary = "fail", next(iter(found.values())).message
         named = {finding.cause for finding in earlier} - {"unknown"}
         if any(cause == "frozen-shape" for cause, _ in found):  # It accounts for the other shapes too.
             named.add("unknown")
@@ -154,11 +171,13 @@ class ShapeCheck:
             slots = trial.run(self.engine, trial.slots)
             singles = [trial.run(self.engine, [index])[0] for index in range(len(trial.pictures))]
         except InputError as error:
+            if self.reference.case.shapes is None:  # An engine's profile may be narrower than its shapes say.
+                return None
             raise InputError(f"[shapes] asks for {spell(trial.shape)}, but {error}") from error
         except ParityError as error:
             return self._finding(trial, str(error))
         rounding = self._rounding(trial)
-        if problem := self._beyond(trial.measure(trial.right, singles), rounding, self.result.isolated):
+        if problem := self._beyond(trial.measure(trial.right, singles), rounding, self.usual):
             return self._finding(trial, problem)
         alone = [singles[index] for index in trial.slots]
         if problem := self._beyond(trial.measure(alone, slots), rounding):
@@ -177,21 +196,11 @@ class ShapeCheck:
         try:
             exact = [self.reference.float_session.run(one) for one in feeds]
         except ParityError:  # The reference's own export is frozen; its usual size must do.
-            return limits.expected_error(self.reference, self._precision).parts
+            return ReferenceNetwork(self.reference).sound_error(self.reference.example, self._precision)
         return trial.measure(exact, [self._emulation(one) for one in feeds])
 
-    def _beyond(self, parts: dict[str, Stats], *healthy: dict[str, Stats]) -> str | None:
-        for name, stats in parts.items():
-            known = [each[name] for each in healthy if name in each]
-            if stats.actual_nonfinite and not any(each.actual_nonfinite for each in known):
-                return f"{stats.actual_nonfinite:,} values of {name} are NaN or infinite"
-            error, expected = limits.finite_error(stats), max(map(limits.finite_error, known), default=0.0)
-            limit = limits.relative_limit(stats, expected, self._precision)
-            if self._precision in QUANTISED:  # Its error is so large that the usual margin would excuse a dead output.
-                limit = min(limit, 2 * expected + 0.05)
-            if error > limit:
-                return f"error in {name} is {error:.2g} of the signal (limit {limit:.2g}), most in {stats.worst_image}"
-        return None
+    def _beyond(self, parts: dict[str, Stats], *healthy: dict[str, Stats]) -> str:
+        return judge_repeat(parts, healthy, self._precision)
 
     def _finding(self, trial: ShapeBatch, problem: str, cause: str = "unknown") -> Finding:
         if self.engine.graph is not None:

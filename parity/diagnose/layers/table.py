@@ -1,5 +1,6 @@
 """The layer table: each layer's accumulated and isolated error over the images."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
@@ -7,18 +8,24 @@ import numpy as np
 from parity.backends.base import Engine, LayerInfo
 from parity.core.case import QUANTISED, Precision
 from parity.core.progress import track
-from parity.core.results import Coverage, Layer
+from parity.core.results import Coverage, Finding, Layer, Target
 from parity.core.stats import Meter, Stats
 from parity.core.tensors import DeviceArray, Tensors, to_numpy
+from parity.diagnose.dumper import Dumper
+from parity.execute.subject import RuntimeSubject
 from parity.graph.model import WEIGHTED
 from parity.graph.pairing import Pair
+from parity.measure.evidence.layers import worst_others
 from parity.measure.layers.bias_shifts import BiasShifts
+from parity.measure.layers.by_value import PairedByValue
 from parity.measure.layers.reader import LayerReader, LayerTensors
-from parity.models.binding import bind_inputs, bind_outputs
+from parity.measure.layers.shortfall import shortfall
+from parity.models.adapter import Adapter
 from parity.models.reference import Reference
 from parity.verdict import limits
 from parity.verdict.layers import LayerJudge
 
+_DUMPED_LAYERS = 10
 _EXACT_ERROR = 2e-5
 """True FP32 stays far below this relative error, and TF32 above it."""
 
@@ -30,19 +37,31 @@ class LayerTable:
     pairs: dict[str, Pair]
     """Every pair, compared or not, by the target's tensor."""
     coverage: Coverage
-    parts: dict[str, Stats]
-    """The probed model's outputs."""
     precision: Precision
     """What the layers were judged as."""
     shifts: BiasShifts
 
 
-def compare_layers(reference: Reference, engine: Engine, isolate: bool = True) -> LayerTable:
-    reader = LayerReader(reference, engine, isolate)
-    accumulated, isolated, outputs = reader.meter(), reader.meter(), reader.meter()
+def layered(subject: RuntimeSubject) -> Engine:
+    """Its engine, with a graph that names its layers."""
+    engine = subject.engine
+    return engine if engine.graph is not None else PairedByValue(engine, subject.reference, subject.adapter)
+
+
+def compare_layers(
+    reference: Reference,
+    engine: Engine,
+    isolate: bool = True,
+    adapter: Adapter | None = None,
+    watch: Callable[[str, Tensors, Tensors, Tensors], object] | None = None,
+) -> LayerTable:
+    """`watch` gets each input's name and feeds, then the outputs of the reference and of the probed target."""
+    reader = LayerReader(reference, engine, isolate, adapter)
+    adapter = reader.adapter
+    accumulated, isolated = reader.meter(), reader.meter()
     judge = LayerJudge(reader, engine.precision)
 
-    def measure(feeds: Tensors) -> tuple[Meter, Meter, LayerTensors, LayerTensors]:
+    def measure(feeds: Tensors) -> tuple[Meter, Meter, Tensors, LayerTensors, LayerTensors]:
         summed, alone = accumulated.fork(), isolated.fork()
 
         def see(name: str, exact: DeviceArray, seen: DeviceArray) -> None:
@@ -50,22 +69,24 @@ def compare_layers(reference: Reference, engine: Engine, isolate: bool = True) -
             if engine.precision in QUANTISED:
                 judge.shifts.add(name, exact, seen)
 
-        return summed, alone, *reader.read(feeds, see, alone if isolate else None)
+        return summed, alone, feeds, *reader.read(feeds, see, alone if isolate else None)
 
     first: tuple[dict[str, Stats], Tensors, Tensors] | None = None
     images = zip(track("comparing layers", reference.samples.names), reader.each(measure), strict=True)
-    for image, (summed, alone, wanted, probed) in images:
+    for image, (summed, alone, feeds, wanted, probed) in images:
         summed.finish_image(image)
         alone.finish_image(image)
-        got = bind_outputs(reference, probed)
-        reference.pipeline.measure(outputs, wanted, got, image)
+        sides = _copied(wanted), _copied(adapter.outputs(probed, 0, feeds))
+        if watch:
+            watch(image, feeds, adapter.comparable(*sides), sides[1])
         if isolate and first is None:
-            first = isolated.totals(), _copied(wanted), _copied(got)
+            first = isolated.totals(), *sides
+
     moved = False
     if first:
         feeds = reference.feeds(reference.samples[0])
         judge.learn(feeds, first[0])
-        moved = _probing_moved(reference, engine, feeds, *first[1:])
+        moved = adapter.stage == "engine" and _probing_moved(reference, engine, adapter, feeds, *first[1:])
     layers = _rows(reader, accumulated.totals(), isolated.totals(), judge)
     compared = {layer.tensor for layer in layers}
     modules = reference.module_pairs
@@ -78,7 +99,25 @@ def compare_layers(reference: Reference, engine: Engine, isolate: bool = True) -
         probing_moved_output=moved,
     )
     pairs = {pair.tensor: pair for pair in reader.pairs}
-    return LayerTable(reader, layers, pairs, coverage, outputs.totals(), judge.precision, judge.shifts)
+    return LayerTable(reader, layers, pairs, coverage, judge.precision, judge.shifts)
+
+
+def record_layers(
+    table: LayerTable, findings: list[Finding], target: Target, dumper: Dumper, more: bool = True
+) -> None:
+    """Put the table in `target`, and dump the layers that the findings name; with `more`, look at the next worst."""
+    target.layers, target.coverage, reader = table.layers, table.coverage, table.reader
+    if note := shortfall(reader.reference.graph, reader.graph, reader.pairs, {layer.tensor for layer in table.layers}):
+        target.notes.append(note)
+    named = {finding.layer for finding in findings}
+    suspects = sorted((x for x in table.layers if x.wrong or x.name in named), key=lambda x: x.name not in named)
+    suspects = suspects[:_DUMPED_LAYERS]
+    others = worst_others(table.layers, suspects) if more else []
+    dumper.layers(target.name, table.reader, table.layers, suspects, others, failing=bool(findings))
+    for layer in table.layers:
+        for stats in (layer.accumulated, layer.isolated):
+            if stats and layer.name not in named:
+                stats.channel_errors = []  # Most of a results file otherwise.
 
 
 def inspected_layers(reference: Reference, engine: Engine) -> list[Layer]:
@@ -96,9 +135,11 @@ def _copied(tensors: LayerTensors) -> Tensors:
     return {name: to_numpy(tensor).copy() for name, tensor in tensors.items()}
 
 
-def _probing_moved(reference: Reference, engine: Engine, feeds: Tensors, wanted: Tensors, probed: Tensors) -> bool:
+def _probing_moved(
+    reference: Reference, engine: Engine, adapter: Adapter, feeds: Tensors, wanted: Tensors, probed: Tensors
+) -> bool:
     """Whether the probed and the untouched model differ by more than two draws of the same noise would."""
-    untouched = bind_outputs(reference, engine.run(bind_inputs(reference, engine.inputs, feeds)))
+    untouched = adapter.outputs(engine.run(adapter.inputs([feeds])), 0, feeds)
     sides = (reference.pipeline.parts(side).values() for side in (wanted, untouched, probed))
     for exact, plain, exposed in ((part.astype(np.float64) for part in three) for three in zip(*sides, strict=True)):
         noise = min(float(np.linalg.norm(side - exact)) for side in (plain, exposed))

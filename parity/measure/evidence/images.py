@@ -1,7 +1,7 @@
 """Evidence of changed results: the worst photos, with what each side found on them."""
 
 from parity.core.evidence import Photo
-from parity.core.results import ImageResult, Target
+from parity.core.results import Agreement, Target
 from parity.core.tensors import Sample, Trace
 from parity.measure.evidence.pictures import PHOTO_SIDE, Worst, jpeg, shrink
 from parity.measure.evidence.results import annotate
@@ -15,20 +15,20 @@ class Gallery:
 
     def __init__(self, pipeline: Pipeline) -> None:
         self._pipeline = pipeline
-        self._worst = Worst[tuple[ImageResult, Photo | None]](MOST_PHOTOS)
+        self._worst = Worst[tuple[str, Photo | None]](MOST_PHOTOS)
 
-    def add(self, result: ImageResult, sample: Sample, right: Trace, actual: Trace) -> None:
-        """`right` and `actual` are finished traces, and `result` is their entry in the target's `images`."""
-        result.summary = self._pipeline.describe(result.agreement)
-        if result.agreement.weight:
+    def add(self, agreement: Agreement, sample: Sample, expected: Trace, actual: Trace) -> None:
+        """`expected` and `actual` are finished traces."""
+        if agreement.weight:
             self._worst.offer(
-                result.agreement.cost, lambda: (result, photograph(self._pipeline, sample, right, actual))
+                agreement.cost, lambda: (sample.name, photograph(self._pipeline, sample, expected, actual))
             )
 
-    def attach(self, target: Target) -> None:
-        """Give the worst entries their photos, once the target's status is known."""
-        for result, photo in self._worst.items[: PASSING_PHOTOS if target.status == "pass" else None]:
-            result.photo = photo
+    def attach(self, target: Target, failing: bool) -> None:
+        """Give the worst of the target's `images` their photos."""
+        photos = dict(self._worst.items[: None if failing else PASSING_PHOTOS])
+        for result in target.images:
+            result.photo = photos.get(result.name)
 
 
 def photograph(pipeline: Pipeline, sample: Sample, right: Trace, actual: Trace) -> Photo | None:

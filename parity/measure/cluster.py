@@ -2,32 +2,30 @@
 
 import threading
 import time
+import uuid
 from collections.abc import Generator, Sequence
 from dataclasses import replace
 
-import msgspec
-
-from parity.accuracy.metric import Predictions
-from parity.commands.gate.data import GateData, digests
-from parity.commands.gate.measure import Measurer, Side
-from parity.commands.gate.shards import Done, Shard, run_here
 from parity.core import cache
 from parity.core.errors import InputError, ParityError, one_line
 from parity.core.progress import announce
 from parity.execute.plan import TargetPlan
+from parity.execute.user_code import open_subject
+from parity.measure.records import Record, Recorder, Side
+from parity.measure.shards import Done, Shard, decode, encode, run_here
 from parity.models.job import Job
 from parity.models.reference import Reference
 
 _CONNECT_SECONDS, _PATIENCE_SECONDS = 10, 60
 
 _turn = threading.Lock()
-_open: dict[str, Measurer] = {}
-"""On a worker: the one target that it holds open between shards."""
+_open: dict[str, Recorder] = {}
+"""On a worker: the targets that it holds open between shards."""
 
 
-def run_on_cluster(measurer: Measurer, shards: Sequence[Shard]) -> Generator[tuple[Shard, Done], None, None]:
+def run_on_cluster(recorder: Recorder, shards: Sequence[Shard]) -> Generator[tuple[Shard, Done], None, None]:
     """Shards come back as they finish. Dask runs a dead worker's shards again on another."""
-    data, address = measurer.data, measurer.data.case.cluster
+    reference, address = recorder.reference, recorder.reference.case.cluster
     try:
         from distributed import Client
     except ImportError:
@@ -37,9 +35,10 @@ def run_on_cluster(measurer: Measurer, shards: Sequence[Shard]) -> Generator[tup
     except (OSError, ValueError) as error:
         raise InputError(f"--cluster {address}: cannot reach a Dask scheduler ({one_line(error)})") from error
     with client:
-        common = client.id, data.reference.job.anchored(), measurer.plan, _identity(data)
+        plans = [subject.plan for subject in recorder.subjects.values()]
+        common = uuid.uuid4().hex, reference.job.anchored(), plans, recorder.comparing
         pending = {
-            client.submit(run_shard, *common, [*shard.items()], _contents(data.digests, shard), pure=False): shard
+            client.submit(run_shard, *common, [*shard.items()], _identity(recorder, shard), pure=False): shard
             for shard in shards
         }
         staffed = time.monotonic()
@@ -48,9 +47,7 @@ def run_on_cluster(measurer: Measurer, shards: Sequence[Shard]) -> Generator[tup
             for future in [future for future in pending if future.done()]:
                 try:
                     # Its worker may die before the result is fetched; then it is pending again.
-                    done = msgspec.msgpack.decode(
-                        future.result(_CONNECT_SECONDS), type=list[tuple[Side, list[Predictions]]]
-                    )
+                    done = decode(future.result(_CONNECT_SECONDS), list[tuple[Side, list[Record]]])
                 except TimeoutError:
                     continue
                 except ParityError:
@@ -66,26 +63,22 @@ def run_on_cluster(measurer: Measurer, shards: Sequence[Shard]) -> Generator[tup
 
 
 def run_shard(
-    run: str, job: Job, plan: TargetPlan | None, identity: str, sides: list[tuple[Side, list[str]]], contents: str
+    run: str, job: Job, plans: list[TargetPlan], comparing: bool, sides: list[tuple[Side, list[str]]], identity: str
 ) -> bytes:
     """Runs on a worker, one shard at a time, since a shard uses all of its cores."""
-    shard: Shard = {tuple(side): names for side, names in sides}
+    shard: Shard = {Side(target, tuple(stages)): names for (target, stages), names in sides}
     with _turn:
         if run not in _open:
             _open.clear()
-            _open[run] = Measurer(GateData(Reference(replace(job))), plan)
-        measurer = _open[run]
-        samples = measurer.data.reference.samples
-        names = [name for name in max(shard.values(), key=len) if name in samples.paths]
-        if _identity(measurer.data) != identity or _contents(digests(samples.only(names)), shard) != contents:
+            reference = Reference(replace(job))
+            _open[run] = Recorder(reference, [open_subject(reference, plan) for plan in plans], comparing)
+        if _identity(recorder := _open[run], shard) != identity:
             raise InputError("a worker's weights, deployed model or images are not the same as this machine's")
-        return msgspec.msgpack.encode([entry for _, done in run_here(measurer, [shard]) for entry in done.items()])
+        return encode([entry for _, done in run_here(recorder, [shard]) for entry in done.items()])
 
 
-def _identity(data: GateData) -> str:
-    artifact = data.reference.job.artifact
-    return cache.digest(data.reference.weights.content, data.evaluated.pipeline.stages, artifact and artifact.digest)
-
-
-def _contents(known: dict[str, str], shard: Shard) -> str:
-    return cache.digest(*(known.get(name) for name in max(shard.values(), key=len)))
+def _identity(recorder: Recorder, shard: Shard) -> str:
+    reference, artifact = recorder.reference, recorder.reference.job.artifact
+    names = sorted({name for names in shard.values() for name in names}.intersection(reference.samples.names))
+    model = reference.weights.content, recorder.pipeline.stages, artifact and artifact.digest
+    return cache.digest(model, *map(reference.samples.digest, names))

@@ -1,0 +1,42 @@
+"""Checking a target's final results, in the task's own units."""
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from parity.core.results import Agreement, Drop, ImageResult, Target
+from parity.measure.drop import estimate_with_views
+from parity.measure.records import Record, Recorder, Side
+from parity.verdict.drop import views_wanted
+from parity.verdict.policy import Policy
+from parity.verdict.threshold import score_problems
+
+
+class ResultsProblem(NamedTuple):
+    message: str = ""
+    fix: str = ""
+
+
+def list_inputs(target: Target, recorder: Recorder, agreements: Mapping[str, Agreement]) -> None:
+    describe = recorder.reference.pipeline.describe
+    target.images = [ImageResult(name=name, agreement=x, summary=describe(x)) for name, x in agreements.items()]
+    target.agreement = sum(agreements.values(), Agreement()) if agreements else None
+
+
+def check_results(
+    target: Target, recorder: Recorder, records: Mapping[str, Record], policy: Policy, side: Side | None
+) -> ResultsProblem:
+    """Give `target` its drop, and say what is wrong with its results. Further views run through `side`, if given."""
+    if not any(record.agreement.weight for record in records.values()):
+        return ResultsProblem()
+    expected = {name: record.expected for name, record in records.items() if record.expected}
+    at_threshold = score_problems(recorder.metric, expected, {name: x.predictions for name, x in records.items()})
+    settled = side is None or bool(at_threshold) or not policy.trusts_drop(target.precision)
+
+    def wanted(drop: Drop) -> int:
+        return 0 if settled else views_wanted(drop, policy.max_drop)
+
+    terms = {name: record.drop_terms for name, record in records.items() if record.drop_terms is not None}
+    target.drop = estimate_with_views(recorder, side or Side(), terms, wanted)
+    target.drop.limit = policy.max_drop
+    message = policy.judge_results(target.drop, target.precision, [problem.message for problem in at_threshold])
+    return ResultsProblem(message, at_threshold[0].fix if message and at_threshold else "")
