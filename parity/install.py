@@ -30,6 +30,19 @@ def requirements(extras: list[str]) -> list[str]:
     return [*lines, *(f"{name}=={version}" for name, version in kept.items())]
 
 
+def too_old() -> Iterator[str]:
+    """Of the libraries that are left as they are."""
+    for name, floor in re.findall(r"(?m)^([\w-]+)>=([\d.]+)", "\n".join(_declared([]))):
+        builds = next((group for group in BUILDS.values() if name in group), [name] if name in _KEPT else [])
+        for build, version in installed(*builds).items():
+            if _release(version) < _release(floor):
+                yield f"{build} {version} is left as it is, but Parity needs {floor} or later; upgrade it"
+
+
+def _release(version: str) -> list[int]:
+    return [int(number) for number in re.findall(r"\d+", version)[:2]]
+
+
 def _declared(extras: list[str], distribution: str = "parity") -> Iterator[str]:
     for line in metadata.requires(distribution) or ():
         if not (extra := re.search(r"""(?:;|\band)?\s*extra == ['"]([^'"]+)['"]""", line)):
@@ -61,6 +74,8 @@ def main() -> None:
         parser.error(f"unknown extra {wrong[0]!r}; choose from {', '.join(sorted(offered))}")
     if GPU in extras and list(installed(*BUILDS["onnxruntime"])) == ["onnxruntime"]:
         parser.error(f"ONNX Runtime's CPU build is installed. Remove it first: {python()} -m pip uninstall onnxruntime")
+    for warning in too_old():
+        print(f"warning: {warning}", file=sys.stderr)
     lines = requirements(extras)
     if yolo := [line for line in lines if line.startswith("ultralytics")]:  # It would bring an OpenCV of its own.
         _pip("--no-deps", *yolo, options=options)

@@ -2,7 +2,6 @@
 
 import shlex
 import subprocess
-import sys
 import venv
 import zipfile
 from pathlib import Path
@@ -43,7 +42,7 @@ def python(tmp_path):
         for name in names:
             wants = ["Requires-Dist: opencv-python-headless", "Requires-Dist: plots"] if module == "ultralytics" else []
             wheel(tmp_path, name, "9", module, *wants)
-    for name, version in ("numpy", "1.26"), ("numpy", "2"), ("torch", "2.5.0a0+nv"), ("torch", "3"), ("plots", "1"):
+    for name, version in ("numpy", "1.26"), ("numpy", "2"), ("torch", "2.5.0a0+nv"), ("torch", "2.1"), ("plots", "1"):
         wheel(tmp_path, name, version, name)
     wheel(tmp_path, "rich", "1", "rich")
     wheel(tmp_path, "rich", "2", "rich", "Requires-Dist: numpy>=2")
@@ -70,7 +69,7 @@ CLASHES = '-c "from parity.core.libraries import clashes; print(*clashes())"'
 
 def test_an_environment_keeps_its_own_runtimes(python):
     python("-m pip install --no-deps parity onnxruntime-gpu opencv-python numpy==1.26 torch==2.5.0a0+nv")
-    python("-m parity.install yolo")
+    assert "warning" not in python("-m parity.install yolo")
     kept = ["onnxruntime-gpu 9", "opencv-python 9", "numpy 1.26", "torch 2.5.0a0+nv"]
     added = ["rich 1", "ultralytics-opencv-headless 9", "plots 1"]
     assert builds(python, "onnxruntime, cv2, numpy, torch, rich, ultralytics, plots") == kept + added
@@ -85,7 +84,11 @@ def test_an_empty_environment_gets_the_cuda_build_alone(python):
     assert python(CLASHES) == ""
 
 
-@pytest.mark.skipif(sys.platform == "win32", reason="the command is for a POSIX shell")
+def test_a_library_that_is_too_old_is_named(python):
+    python("-m pip install --no-deps parity torch==2.1")
+    assert "torch 2.1 is left as it is, but Parity needs 2.5" in python("-m parity.install --dry-run")
+
+
 def test_the_printed_command_mends_a_clash(python):
     python("-m pip install onnxruntime-gpu")
     python("-m pip install 'parity[yolo]'")
