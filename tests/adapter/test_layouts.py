@@ -104,6 +104,7 @@ SOUND = {
     "y first": ("yolov8", False, lambda y: (corners(y[:, :4])[:, [1, 0, 3, 2]] / 256, y[:, 4:]), "y first, in 0 to 1"),
     "best class": ("yolov8", False, best_rows, "only the best class"),
     "six maps, last first": ("yolov8", True, lambda *maps: channels_last(*maps[::-1]), "ends early"),
+    "flat buffers": ("yolov8", True, lambda *maps: [x.flatten() for x in channels_last(*maps)], "ends early"),
     "nine maps": ("yolov8", True, with_sums, "sum of each cell's scores"),
     "classes before boxes": ("yolov8", True, lambda *m: [cat([m[i + 3], m[i]], 1)[0] for i in range(3)], "ends early"),
     "one raw table": ("yolov8", True, lambda *m: cat([flat(m[:3]), flat(m[3:])], 1).mT, "ends early"),

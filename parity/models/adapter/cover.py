@@ -10,7 +10,7 @@ from parity.core.tensors import Array, Tensors
 from parity.graph.fingerprints import first_slot
 from parity.models.adapter.arrays import finite, laid_out
 from parity.models.adapter.assembly import Assembly, Piece, known_from
-from parity.models.adapter.fields import Field, Fields, views
+from parity.models.adapter.fields import Field, Fields, buffer_views
 
 _MOST_PIECES = 6
 """In one output."""
@@ -57,7 +57,7 @@ class _Search:
     def __init__(self, fields: Fields, outputs: Tensors, slots: int) -> None:
         self._ending = fields.ending
         self._tables = {
-            name: [(view, finite(view(one))) for view in views(one.shape, fields.counts)]
+            name: [(view, finite(view(one))) for view in buffer_views(one.shape, fields.counts)]
             for name, array in outputs.items()
             if (one := first_slot(array, slots)).size
         }

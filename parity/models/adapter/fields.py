@@ -51,6 +51,15 @@ def views(shape: tuple[int, ...], counts: Collection[int]) -> Iterator[View]:
                 yield View(shape, (*axes[:start], *axes[end:], *axes[start:end]), cells)
 
 
+def buffer_views(shape: tuple[int, ...], counts: Collection[int]) -> list[View]:
+    """`views`; and for a flat buffer, whose shape tells nothing, those with the cells last or first."""
+    size, found = math.prod(shape), list(views(shape, counts))
+    for cells in sorted(counts) if size == max(shape, default=0) else ():
+        if 1 < cells < size and size % cells == 0:
+            found += View((size // cells, cells), (0, 1), cells), View((cells, size // cells), (1, 0), cells)
+    return found
+
+
 @dataclass(frozen=True)
 class Field:
     role: str
