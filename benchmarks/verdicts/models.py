@@ -61,8 +61,9 @@ def resnet18(folder):
 
 
 def yolov8n_cls(folder):
-    job = Job.of("classifier", trust=True)  # The checkpoint holds Ultralytics' own transforms.
-    module = job.family.load_checkpoint(data("field", "yolov8n-cls_8.0.58.pt"), job.case).float().eval()
+    from ultralytics.nn.tasks import torch_safe_load
+
+    module = torch_safe_load(str(data("field", "yolov8n-cls_8.0.58.pt")))[0]["model"].float().eval()
     module.names, module.transforms = list(IMAGENET), None
     plain = {"mean": (0, 0, 0), "std": (1, 1, 1)}
     return _on_crops(module, module.model[-1].linear, folder, preprocess=plain)

@@ -28,15 +28,25 @@ def estimate_drop(metric: Metric, terms: Sequence[Sequence[Array]], confidence: 
     value, z = metric.expected_drop(rows), NormalDist().inv_cdf((1 + confidence) / 2)
     factor = math.exp(z * math.hypot(_scatter(metric, by_input, value), error.relative))
     luck = z * error.luck * math.sqrt(value)
+    low, high = value - math.hypot(value - value / factor, luck), value + math.hypot(value * factor - value, luck)
+    if error.counted:
+        least, most = _wilson(value, float(rows[:, 1].sum()), z)
+        low, high = min(low, least), max(high, most)
     return Drop(
         metric=metric.estimated_figure(rows),
         value=value,
-        low=value - math.hypot(value - value / factor, luck),
-        high=min(value + math.hypot(value * factor - value, luck), 1.0),
+        low=low,
+        high=min(high, 1.0),
         confidence=confidence,
         inputs=len(terms),
         views=sum(map(len, terms)),
     )
+
+
+def _wilson(share: float, count: float, z: float) -> tuple[float, float]:
+    """The interval of a share of `count` results."""
+    centre, half = share * count + z * z / 2, z * math.sqrt(count * share * max(1 - share, 0) + z * z / 4)
+    return (centre - half) / (count + z * z), (centre + half) / (count + z * z)
 
 
 def _scatter(metric: Metric, by_input: Sequence[Array], value: float) -> float:

@@ -73,6 +73,8 @@ class EstimatorError:
     """Times the square root of the drop. A change may happen to fit the labels better, or worse."""
     per_input: float = 0.5
     """How much one input's drop usually differs from the mean, as a share of it."""
+    counted: bool = False
+    """The drop terms are counts of changes and of results. To see no change in a few then proves little."""
 
 
 class Metric(ABC):
@@ -166,6 +168,10 @@ class Metric(ABC):
         """From the `drop_terms` of all inputs. By default each row is a cost and a weight."""
         cost, weight = drop_terms.sum(0)
         return float(cost / weight) if weight else 0.0
+
+    def remarks(self, drop_terms: Array) -> list[str]:
+        """Further figures of the whole set, as notes."""
+        return []
 
     def estimated_figure(self, drop_terms: Array) -> str:
         """The name of the figure that `expected_drop` is of."""
