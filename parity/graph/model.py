@@ -196,7 +196,7 @@ def _opened(path: Path, with_weights: bool) -> Iterator[tuple[onnx.ModelProto, W
         if not model.graph.node or not model.graph.output:
             raise ValueError("it holds no graph")
         yield model, weights
-    except (OSError, DecodeError, ValueError, IndexError, onnx.checker.ValidationError) as error:
+    except (OSError, DecodeError, ValueError, LookupError, TypeError, onnx.checker.ValidationError) as error:
         raise InputError(f"{path}: not a readable ONNX model ({one_line(error)})") from error
 
 

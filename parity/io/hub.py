@@ -33,7 +33,7 @@ def folder_of(source: str, weights: bool = False) -> Path:
 @cache
 def _download(name: str, weights: bool) -> Path:
     hub = library("huggingface_hub", f"{name}: no such file. If it is a Hugging Face model, it")
-    hub.utils.disable_progress_bars()
+    import_module("huggingface_hub.utils").disable_progress_bars()
     try:
         wanted = [*_SMALL_FILES, *["model*.safetensors"] * weights]
         folder = Path(hub.snapshot_download(name, allow_patterns=wanted, ignore_patterns="*/*"))

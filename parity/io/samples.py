@@ -126,7 +126,7 @@ def _in_folder(folder: Path, suffixes: Collection[str]) -> list[Path]:
 def _listed(file: Path, suffixes: Collection[str]) -> list[Path]:
     paths = []
     for number, line in enumerate(read_text(file).splitlines(), 1):
-        entry = line.strip().strip('"').replace("\\", "/")
+        entry = line.replace("\0", " ").strip().strip('"').replace("\\", "/")
         entry = os.path.expanduser(entry)  # noqa: PTH111 - `Path` would refuse `~a.jpg`
         if entry and not entry.startswith("#"):
             path = next((path for path in (file.parent / entry, Path(entry)) if os.path.isfile(path)), None)  # noqa: PTH113
@@ -152,7 +152,7 @@ def read_data_set(file: Path) -> dict[str, Any]:
 def _validation_split(file: Path) -> list[Path]:
     """`path` may be relative to the file, to the folder that holds the data set, or to the working folder."""
     content = read_data_set(file)
-    root = Path(str(content.get("path") or "").replace("\\", "/")).expanduser()
+    root = Path(os.path.expanduser(str(content.get("path") or "").replace("\\", "/")))  # noqa: PTH111
     bases = file.parent / root, file.parent.parent / root, root, file.parent
     found = []
     for entry in content["val"] if isinstance(content["val"], list) else [content["val"]]:
