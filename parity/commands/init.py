@@ -15,6 +15,7 @@ import numpy as np
 from parity.core.errors import InputError
 from parity.core.words import shapes_text
 from parity.families import FAMILIES
+from parity.families.recognition import NO_FAMILY, recognise
 from parity.io.code import names_code
 from parity.models.job import Job
 from parity.models.reference import Reference
@@ -38,8 +39,12 @@ _COMMENTS = {
     "raw": "true: the network ends at its undecoded heads",
     "anchors": "width and height in pixels, a group for each raw head",
     "probabilities": "true: the network ends in its softmax or sigmoid",
+    "nms_free": "true: check the one-to-one head; false: the one-to-many head, with NMS",
+    "keypoints": "their number, and the values of each",
     "class_agnostic": "true: boxes of different classes suppress each other",
 }
+_NEED_NAMING = (NO_FAMILY, "detector")
+"""These fit any outputs."""
 _EXAMPLES = {"images": "data/images", "labels": "data/labels", "onnx": "deployed.onnx"}
 
 
@@ -68,7 +73,9 @@ def _recognise(job: Job, search: bool) -> tuple[Reference, list[str]]:
     """The reference in the first family that fits its outputs, and the other families that would."""
     refusals: list[InputError] = []
     found: list[Reference] = []
-    for name in dict.fromkeys([job.model, *(FAMILIES.names() if search else ())]):
+    for name in dict.fromkeys(
+        [job.model, *(other for other in FAMILIES.names() if search and other not in _NEED_NAMING)]
+    ):
         if found and not FAMILIES.load(name)().fits(found[0].case, found[0].output_specs):
             continue
         try:
@@ -79,8 +86,11 @@ def _recognise(job: Job, search: bool) -> tuple[Reference, list[str]]:
             refusals.append(error)
     if not found:
         raise refusals[0]
+    told = recognise(found[0].weights.graph or found[0].module) if search else None  # type: ignore[arg-type]
     # Where outputs fit several families, the one whose usual input size is the model's is the likeliest.
     found.sort(key=lambda one: one.case.imgsz != Job(one.family.name, {}).case.imgsz)
+    if sure := [one for one in found if one.family.name == told and not one.case.decode.raw]:
+        return sure[0], []
     return found[0], [other.family.name for other in found[1:]]
 
 
@@ -109,7 +119,7 @@ def _case_text(reference: Reference, rivals: list[str], file: Path, has_images: 
             lines += [
                 f"{key} = {_value(value)}" + (f"  # {_COMMENTS[key]}" if key in _COMMENTS else "")
                 for key, value in case[table].items()
-                if key not in unused and value != ()
+                if key not in unused and value not in ((), None)
             ]
     return "\n".join(lines) + "\n"
 
@@ -120,7 +130,7 @@ def _unused_keys(case: dict[str, Any], has_boxes: bool) -> set[str]:
         "crop": {"pad_value"},
         "stretch": {"crop_fraction", "pad_value", "centered"},
     }
-    of_boxes = {"score_threshold", "multi_label", "raw", "anchors", "strides"}
+    of_boxes = {"score_threshold", "multi_label", "raw", "anchors", "strides", "nms_free", "keypoints"}
     return by_fit[case["preprocess"]["fit"]] | ({"probabilities"} if has_boxes else of_boxes)
 
 

@@ -5,7 +5,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from parity.core.detections import BASIC, BOX, CLASS, SCORE, X1, X2, Y1, Y2
+from parity.compare.overlaps import fit, long_side_first, overlap, turned_like
+from parity.compare.overlaps import iou as iou
+from parity.core.detections import BASIC, BASIC_WIDTH, BOX, CLASS, PLAIN, SCORE, Columns
 from parity.core.errors import InputError
 from parity.core.evidence import Change
 from parity.core.results import Agreement
@@ -23,17 +25,6 @@ _FADE = 3.0
 """An unmatched box costs this many times its lead over the threshold, up to its score: a hair costs nothing."""
 
 
-def iou(a: Array, b: Array) -> Array:
-    """Intersection over union of rows that broadcast against each other; 0 where both boxes are empty."""
-    width = np.minimum(a[..., X2], b[..., X2]) - np.maximum(a[..., X1], b[..., X1])
-    height = np.minimum(a[..., Y2], b[..., Y2]) - np.maximum(a[..., Y1], b[..., Y1])
-    overlap = np.maximum(width, 0) * np.maximum(height, 0)
-    union = (a[..., X2] - a[..., X1]) * (a[..., Y2] - a[..., Y1]) + (b[..., X2] - b[..., X1]) * (
-        b[..., Y2] - b[..., Y1]
-    )
-    return overlap / np.maximum(union - overlap, 1e-30)
-
-
 @dataclass(frozen=True)
 class Matches:
     """Row `left[i]` of `reference` is the same object as row `right[i]` of `actual`."""
@@ -42,10 +33,20 @@ class Matches:
     actual: Array
     left: Array
     right: Array
+    columns: Columns = PLAIN
 
     @property
     def pairs(self) -> tuple[Array, Array]:
-        return self.reference[self.left], self.actual[self.right]
+        """Oriented boxes of `actual` are written in the convention of their partners."""
+        wanted = self.reference[self.left]
+        return wanted, turned_like(self.actual[self.right], wanted, self.columns)
+
+    @property
+    def fits(self) -> Array:
+        """For each pair, from 0 to 1. Equal rows fit, even if their boxes are empty."""
+        wanted, got = self.pairs
+        places = np.r_[BOX, BASIC_WIDTH : self.columns.width]
+        return np.where((wanted[:, places] == got[:, places]).all(1), 1, fit(wanted, got, self.columns))
 
     @property
     def lost(self) -> Array:
@@ -59,18 +60,19 @@ class Matches:
         """What became of each pair. A box has moved if a corner is off by `pixels`, or else by `MOVED_IOU`."""
         wanted, got = self.pairs
         shift = np.abs(wanted[:, BOX] - got[:, BOX]).max(1, initial=0)
-        moved = (iou(wanted, got) < MOVED_IOU) & (shift > 1) if pixels is None else shift > pixels
+        apart = (overlap(wanted, got, self.columns) < MOVED_IOU) & ((shift > 1) | self.columns.angle)
+        moved = apart if pixels is None else shift > pixels
         tests = [wanted[:, CLASS] != got[:, CLASS], moved, np.abs(wanted[:, SCORE] - got[:, SCORE]) > score]
-        return np.select(tests, ["reclassified", "moved", "rescored"], "kept").tolist()
+        tests.append((self.fits < MOVED_IOU) & (pixels is None and self.columns.keypoints > 0))
+        return np.select(tests, ["reclassified", "moved", "rescored", "reshaped"], "kept").tolist()
 
     def agreement(self, threshold: float) -> Agreement:
         """Each box weighs its score. A pair costs its change of score and the share of the box that no longer fits."""
         wanted, got = self.pairs
         high, low = np.maximum(wanted[:, SCORE], got[:, SCORE]), np.minimum(wanted[:, SCORE], got[:, SCORE])
-        fit = np.where((wanted[:, BOX] == got[:, BOX]).all(1), 1, iou(wanted, got))
         alone = np.concatenate([self.lost[:, SCORE], self.new[:, SCORE]]).astype(np.float64)
         alone = np.clip(np.nan_to_num(alone, nan=1.0, neginf=1.0), 0, 1)
-        paired = np.where(wanted[:, CLASS] == got[:, CLASS], high - low * fit, _faded(high, threshold))
+        paired = np.where(wanted[:, CLASS] == got[:, CLASS], high - low * self.fits, _faded(high, threshold))
         counts = Counter[str](self.changes()) + Counter(lost=len(self.lost), new=len(self.new))
         cost = paired.sum(dtype=np.float64) + _faded(alone, threshold).sum()
         return Agreement(cost=float(cost), weight=float(high.sum(dtype=np.float64) + alone.sum()), counts=dict(counts))
@@ -80,11 +82,13 @@ def _faded(scores: Array, threshold: float) -> Array:
     return np.minimum(scores, _FADE * np.abs(scores - threshold))
 
 
-def match(reference: Array, actual: Array) -> Matches:
+def match(reference: Array, actual: Array, *, columns: Columns = PLAIN) -> Matches:
     """Pair the rows that show the same object: the same class first, then the closest box and score.
 
     A row with a NaN or an infinity pairs with nothing.
     """
+    given = reference, actual
+    reference, actual = (long_side_first(rows, columns) for rows in given)
     partner = _twins(reference, actual) if len(reference) * len(actual) > _BLOCK else {}
     taken = set(partner.values())
     free_left, free_right = (np.asarray(np.isfinite(rows).all(1)) for rows in (reference, actual))
@@ -98,7 +102,7 @@ def match(reference: Array, actual: Array) -> Matches:
                 partner[i] = j
                 taken.add(j)
     rows = sorted(partner)
-    return Matches(reference, actual, np.array(rows, np.intp), np.array([partner[i] for i in rows], np.intp))
+    return Matches(*given, np.array(rows, np.intp), np.array([partner[i] for i in rows], np.intp), columns)
 
 
 def _twins(reference: Array, actual: Array) -> dict[int, int]:
@@ -119,11 +123,11 @@ def _candidates(reference: Array, actual: Array, usable_left: Array, usable_righ
         block = usable_left[start : start + step]
         rows = reference[block, None, BASIC]
         with np.errstate(over="ignore", invalid="ignore"):
-            overlap = iou(rows, others)
-        near = np.ones(overlap.shape, bool)  # Tiny and empty boxes have no useful IoU.
+            shared = iou(rows, others)
+        near = np.ones(shared.shape, bool)  # Tiny and empty boxes have no useful IoU.
         for corner in range(4):
             near &= np.abs(rows[..., corner] - others[:, corner]) <= 1
-        i, j = np.nonzero((overlap >= SAME_OBJECT_IOU) | near)
+        i, j = np.nonzero((shared >= SAME_OBJECT_IOU) | near)
         if (count := count + len(i)) > MAX_OVERLAPS:
             raise InputError(f"more than {MAX_OVERLAPS:,} pairs of detections overlap; raise the score threshold")
         a, b = rows[i, 0].astype(np.float64), others[j].astype(np.float64)
@@ -136,6 +140,6 @@ def _candidates(reference: Array, actual: Array, usable_left: Array, usable_righ
 
 def describe(counts: dict[str, int]) -> str:
     """Such as `38 kept, 2 moved, 14 lost`."""
-    order = ["kept", "moved", "rescored", "reclassified", "lost", "new"]
+    order = ["kept", "moved", "rescored", "reshaped", "reclassified", "lost", "new"]
     names = [*order, *(name for name in counts if name not in order)]
     return ", ".join(f"{counts[name]:,} {name}" for name in names if counts.get(name)) or "nothing on either side"

@@ -16,6 +16,9 @@ BASIC, EXTRAS = slice(BASIC_WIDTH), slice(BASIC_WIDTH, None)
 """The columns that every detector has, and those after them."""
 AFTER_BOX = slice(SCORE, None)
 
+AREA_OF_BOX = 0.53
+"""The share of its box that a person covers in COCO. OKS is relative to that area."""
+
 
 @dataclass(frozen=True)
 class Columns:

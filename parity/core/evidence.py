@@ -4,7 +4,7 @@ from typing import Literal, TypeAlias
 
 from msgspec import Struct
 
-Change: TypeAlias = Literal["kept", "moved", "rescored", "reclassified", "lost", "new"]
+Change: TypeAlias = Literal["kept", "moved", "rescored", "reshaped", "reclassified", "lost", "new"]
 
 
 class Box(Struct, kw_only=True, omit_defaults=True):
@@ -23,7 +23,7 @@ class Box(Struct, kw_only=True, omit_defaults=True):
 class Detection(Struct, kw_only=True, omit_defaults=True):
     """One object, as each side found it."""
 
-    change: Change | Literal["reshaped"]
+    change: Change
     """`reshaped`: its box was kept, but not its mask or its key points."""
     reference: Box | None = None
     actual: Box | None = None

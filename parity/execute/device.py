@@ -16,14 +16,14 @@ from parity.execute.executor import Reduce, Work
 from parity.execute.network import EngineStage
 from parity.io.views import view
 from parity.models.reference import Reference
-from parity.stages.decode import Decode
-from parity.stages.detection import DetectionPipeline
+from parity.stages.detection import DetectionPipeline, OrientedPipeline, PosePipeline
 from parity.stages.geometry import Placement
-from parity.stages.nms import Nms
 
 T = TypeVar("T")
 Network: TypeAlias = Callable[[torch.Tensor], Sequence[torch.Tensor]]
 
+_WITH_KERNELS = (DetectionPipeline, PosePipeline, OrientedPipeline)
+"""A subclass may have other stages."""
 _PIXELS = 32 * 640 * 640
 """In a batch."""
 _MOST_IMAGES = 32
@@ -34,10 +34,11 @@ _MOST_READERS = 6
 def runs_on_device(reference: Reference, route: Route) -> bool:
     """The kernels stand in for the reference's stages, so a route with other stages of its own cannot use them."""
     pipeline, stage = route.pipeline, route.engine
-    if type(pipeline) is not DetectionPipeline or set(route.own) - {"engine"} or route.narrow or cuda.missing():
+    if type(pipeline) not in _WITH_KERNELS or set(route.own) - {"engine"} or route.narrow or cuda.missing():
         return False
     from parity.backends.cuda.heads import layout
 
+    assert isinstance(pipeline, DetectionPipeline)
     try:
         layout(pipeline.head)
     except UnsupportedError:
@@ -83,13 +84,10 @@ class DeviceExecutor:
         return work.routes, sample, self._preprocess.canvas(sample.image, placement), placement
 
     def _finish(self, route: Route, outputs: Sequence[torch.Tensor], placements: Sequence[Placement]) -> list[Trace]:
-        from parity.backends.cuda.decode import decode
-        from parity.backends.cuda.letterbox import restore
-        from parity.backends.cuda.nms import nms
+        from parity.backends.cuda.detect import detect
 
-        decoding, suppression = route.pipeline.stages["decode"], route.pipeline.stages["nms"]
-        assert isinstance(decoding, Decode) and isinstance(suppression, Nms)
-        found = restore(nms(decode(outputs, decoding), suppression.settings), placements).to_host()
+        assert isinstance(route.pipeline, DetectionPipeline)
+        found = detect(outputs, route.pipeline, placements).to_host()
         names = [spec.name for spec in self.reference.output_specs]
         slots = zip(*(output.split(1) for output in outputs), strict=True)
         return [

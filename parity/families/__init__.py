@@ -3,4 +3,13 @@
 from parity.core.paths import resource
 from parity.core.registry import Registry
 
-FAMILIES = Registry("model family", __name__, "FAMILY", sorted(path.stem for path in resource("cases").glob("*.toml")))
+_NEWER = ("detector", "detr", "rt-detr", "yolo26", "yolov8-obb", "yolov8-pose", "yolox")
+"""These names were free in version 0.1.0, so a package that has taken one keeps it."""
+
+FAMILIES = Registry(
+    "model family",
+    __name__,
+    "FAMILY",
+    sorted(path.stem for path in resource("cases").glob("*.toml")),
+    replaceable=_NEWER,
+)

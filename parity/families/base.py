@@ -5,6 +5,8 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar
 
+import numpy as np
+
 from parity.core import cache
 from parity.core.case import Case
 from parity.core.errors import InputError
@@ -21,6 +23,8 @@ if TYPE_CHECKING:
 
 Settings = dict[str, Any]
 """Keys and tables as a case file has them."""
+
+_USUAL_STRIDE = 32
 
 
 class Family(ABC):
@@ -40,6 +44,14 @@ class Family(ABC):
     def misfit(self, case: Case, outputs: tuple[TensorSpec, ...]) -> str | None:
         """What such outputs are, if they do not fit and the family knows them for a kind that it cannot check."""
         return None
+
+    def size_advice(self, module: "nn.Module | None", size: tuple[int, int] | None) -> str:
+        """The end of the message for a network that has failed on an input of this size."""
+        stride = int(max(np.ravel(getattr(module, "stride", _USUAL_STRIDE)).tolist()))
+        if size is None or stride < 2 or not any(side % stride for side in size):
+            return ""
+        height, width = (-(-side // stride) * stride for side in size)
+        return f"; the model's strides, up to {stride}, must divide the input's sides: try --imgsz {height}x{width}"
 
     def case_file(self) -> Path:
         """Its default conventions."""
@@ -98,7 +110,7 @@ class Family(ABC):
         config = getattr(module, "config", None)  # Hugging Face's.
         names = getattr(module, "names", None) or getattr(config, "id2label", None) or ()
         size = getattr(module, "imgsz", None) or getattr(config, "image_size", None)
-        found = {"names": [str(name) for name in (names.values() if isinstance(names, dict) else names)], "imgsz": size}
+        found = {"names": [str(name) for name in listed(names)], "imgsz": size}
         return {key: value for key, value in found.items() if value}
 
     def output_settings(self, case: Case, outputs: Tensors) -> Settings:
@@ -114,6 +126,17 @@ class Family(ABC):
         size = shape[1:3] if channels_last else shape[2:]
         settings: Settings = {"preprocess": {"layout": "nhwc"}} if channels_last else {}
         return settings | ({"imgsz": size} if all(size) else {})
+
+
+def listed(names: Any) -> list[Any]:
+    """Class names in the order of their numbers. A JSON file sorts 10 before 2."""
+    if not isinstance(names, dict):
+        return list(names)
+    return (
+        [names[key] for key in sorted(names, key=int)]
+        if all(str(key).isdecimal() for key in names)
+        else [*names.values()]
+    )
 
 
 def scenes_key(split: str, count: int) -> str:

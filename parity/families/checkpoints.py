@@ -4,6 +4,7 @@ import importlib
 import pkgutil
 import re
 from collections.abc import Callable
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +12,7 @@ import torch
 from torch import nn
 
 from parity.core.errors import InputError, one_line
+from parity.families.archives import pickled
 from parity.families.restricted import further_globals, load_restricted
 from parity.io.quiet import no_warnings
 
@@ -39,9 +41,16 @@ def _forward_of(layer: object, attribute: str) -> Any:
     return layer.forward
 
 
+def _plain_type(name: str) -> type:
+    """Stands in for the function through which dill names a built-in type."""
+    return {"set": set}[name]
+
+
 def _harmless(name: str) -> Any:
     if name == "builtins.getattr":
         return _forward_of
+    if name == "dill._dill._load_type":
+        return _plain_type
     if _BOOKKEEPING.fullmatch(name):
         return _Ignored
     return pkgutil.resolve_name(name) if _TRANSFORMS.fullmatch(name) else layer_class(name)
@@ -64,6 +73,8 @@ def load_module(path: Path, trust: bool, resolve: Resolver = layer_class) -> nn.
     except InputError:
         raise
     except Exception as error:  # A damaged pickle can raise anything.
+        if b"dill._dill" in pickled(path):
+            raise _saved_with_dill(path, trust) from error
         raise InputError(f"{path}: not a readable PyTorch checkpoint ({one_line(error)[:200]})") from error
     if isinstance(content, dict):
         content = next((content[key] for key in ("ema", "model") if isinstance(content.get(key), nn.Module)), None)
@@ -74,11 +85,19 @@ def load_module(path: Path, trust: bool, resolve: Resolver = layer_class) -> nn.
     return content
 
 
+def _saved_with_dill(path: Path, trust: bool) -> InputError:
+    advice = "" if find_spec("dill") else "install dill, "
+    advice += "" if trust else "add --trust if you trust the file, "
+    return InputError(f"{path} was saved with dill, which can store code; {advice}or save it again without dill")
+
+
 def _unpickle(path: Path, trust: bool, resolve: Resolver) -> Any:
     names = further_globals(path)
     known = {name: resolve(name) or _harmless(name) for name in names}
     if trust and (None in known.values() or _forward_of in known.values()):
         return torch.load(path, map_location="cpu", weights_only=False)
+    if any(name.startswith("dill.") and found is None for name, found in known.items()):
+        raise _saved_with_dill(path, trust)
     if foreign := sorted(name for name, found in known.items() if found is None):
         raise InputError(f"{path} would run code from {', '.join(foreign[:3])}; if you trust the file, add --trust")
     return load_restricted(path, known)

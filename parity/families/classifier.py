@@ -70,7 +70,7 @@ def _from_transforms(transforms: Any) -> Settings:
             "Normalize": preset,
         }
     if "Resize" not in steps:
-        return {}
+        return _from_own_crop(steps) if "h" in steps.get("CenterCrop", ()) else {}
     resized, normalised = _sides(steps["Resize"]["size"]), steps.get("Normalize", {"mean": [0] * 3, "std": [1] * 3})
     size = _sides(steps["CenterCrop"]["size"]) if "CenterCrop" in steps else resized
     return {
@@ -80,6 +80,13 @@ def _from_transforms(transforms: Any) -> Settings:
         # Rounded down, since the resized side is the size over this, truncated.
         "crop_fraction": min(math.floor(size[0] / resized[0] * 1e4) / 1e4, 1.0),
     } | {key: [round(float(value), 7) for value in normalised[key]] for key in ("mean", "std")}
+
+
+def _from_own_crop(steps: dict[str, Any]) -> Settings:
+    """Early Ultralytics versions cut out the middle square, and resize that with OpenCV."""
+    crop, normalised = steps["CenterCrop"], steps.get("Normalize", {"mean": [0] * 3, "std": [1] * 3})
+    settings = {"imgsz": [crop["h"], crop["w"]], "sampling": "bilinear", "antialias": False, "crop_fraction": 1.0}
+    return settings | {key: [round(float(value), 7) for value in normalised[key]] for key in ("mean", "std")}
 
 
 def _sides(size: Any) -> list[int]:

@@ -14,27 +14,27 @@ Shapes: TypeAlias = tuple[tuple[int, ...], ...]
 Layout: TypeAlias = Literal["nchw", "nhwc", "nahwc"]
 
 _STRIDES = (2, 4, 8, 16, 32, 64, 128)
-_USUAL_CLASSES, _USUAL_ANCHORS, USUAL_BINS = 80, 3, 16
+USUAL_CLASSES, _USUAL_ANCHORS, USUAL_BINS = 80, 3, 16
 
 
 def shapes_of(outputs: Sequence[TensorSpec]) -> Shapes:
     return tuple(output.sizes for output in outputs)
 
 
-def _grid(case: Case, stride: int) -> tuple[int, ...]:
+def grid(case: Case, stride: int) -> tuple[int, ...]:
     return tuple(-(-side // stride) for side in case.imgsz or ())
 
 
 def cell_counts(case: Case) -> set[int]:
     """The numbers of cells that two or more consecutive levels have at the case's input size."""
-    cells = [prod(_grid(case, stride)) for stride in _STRIDES]
+    cells = [prod(grid(case, stride)) for stride in _STRIDES]
     return {sum(cells[start : end + 1]) for start, end in combinations(range(len(cells)), 2)}
 
 
 def strides_of(case: Case, grids: Sequence[tuple[int, ...]]) -> tuple[int, ...]:
     """Each map's stride, or nothing unless they are two or more different levels."""
-    by_grid = {_grid(case, stride): stride for stride in reversed(_STRIDES)}
-    strides = tuple(by_grid.get(grid, 0) for grid in grids)
+    by_grid = {grid(case, stride): stride for stride in reversed(_STRIDES)}
+    strides = tuple(by_grid.get(one, 0) for one in grids)
     return strides if all(strides) and 1 < len(set(strides)) == len(strides) else ()
 
 
@@ -45,7 +45,7 @@ def anchor_boxes(case: Case) -> int:
 
 def raw_kind(case: Case, channels: int) -> Literal["anchors", "distribution"] | None:
     """What raw maps with so many channels hold, where the number of classes settles it."""
-    classes = len(case.names) or _USUAL_CLASSES
+    classes = len(case.names) or USUAL_CLASSES
     by_anchor, by_bin = channels == anchor_boxes(case) * (5 + classes), channels == 4 * USUAL_BINS + classes
     return None if by_anchor == by_bin else "anchors" if by_anchor else "distribution"
 
@@ -57,10 +57,10 @@ def anchor_maps(case: Case, shapes: Shapes) -> tuple[Layout, tuple[int, ...]] | 
         strides = strides_of(case, [shape[2:4] for shape in shapes])
         return ("nahwc", strides) if strides else None
     layouts: tuple[tuple[Layout, int, slice], ...] = ("nchw", 1, slice(2, 4)), ("nhwc", 3, slice(1, 3))
-    for layout, axis, grid in layouts if ranks == {4} else ():
+    for layout, axis, sides in layouts if ranks == {4} else ():
         channels, *others = {shape[axis] for shape in shapes}
         plausible = not others and channels % boxes == 0 and channels > 5 * boxes
-        strides = strides_of(case, [shape[grid] for shape in shapes])
+        strides = strides_of(case, [shape[sides] for shape in shapes])
         if plausible and strides and raw_kind(case, channels) != "distribution":
             return layout, strides
     return None
@@ -89,5 +89,5 @@ def require_classes(case: Case, head: Head) -> None:
     if case.names and len(case.names) != head.classes:
         raise InputError(
             f"{case.weights or 'the model'} has {len(case.names)} class names, but {head.classes} values for each box "
-            "where its class scores lie; correct `names`, or check a pose or oriented-box model on .npz inputs"
+            "where its class scores lie; correct `names`, or try --model yolov8-pose or yolov8-obb"
         )

@@ -14,19 +14,22 @@ from typing import TYPE_CHECKING, Any
 
 from parity.core.case import Case
 from parity.core.errors import InputError
-from parity.core.tensors import TensorSpec
 from parity.families.base import Family, Settings, override_forward
 from parity.graph.model import Graph
+from parity.graph.selection import suppression_in
+from parity.graph.tail import gives_raw_maps
 from parity.io.download import download
 
 if TYPE_CHECKING:
     from torch import Tensor, nn
 
 RELEASES = "https://github.com/ultralytics/assets/releases/download/v8.4.0"
-_RELEASED = re.compile(r"yolo(v8|11|12)[nsmlx](-seg|-cls|-oiv7)?\.pt|yolov5[nsmlx]6?u\.pt")
+_RELEASED = re.compile(
+    r"yolo(v8|11|12|26)[nsmlx](-seg|-cls|-oiv7|-pose|-obb)?\.pt|(yolov5[nsmlx]6?u|yolov10[nsmblx]|rtdetr-[lx])\.pt"
+)
 _TRAINING_ONLY = ("ultralytics.utils.loss.", "ultralytics.utils.tal.", "ultralytics.utils.IterableSimpleNamespace")
 _WRAPPERS = {"ultralytics.engine.model.Model", "models.common.AutoShape", "models.common.DetectMultiBackend"}
-_MOST_FINAL_BOXES = 1000
+_TRANSFORMS = re.compile(r"ultralytics\.(yolo\.)?data\.augment\.(CenterCrop|ToTensor)")
 
 
 class UltralyticsFamily(Family):
@@ -50,19 +53,13 @@ class UltralyticsFamily(Family):
             if not name.startswith("ultralytics."):
                 return STAND_INS.get(name)
             if find_spec("ultralytics") is None:
-                raise InputError(f"{path} is an Ultralytics checkpoint: install Parity's `yolo` extra")
+                raise InputError(f"{path} is an Ultralytics checkpoint: run python -m parity.install yolo")
             os.environ.setdefault("YOLO_AUTOINSTALL", "false")
-            if name.startswith(_TRAINING_ONLY):
+            if name.startswith(_TRAINING_ONLY) or _TRANSFORMS.fullmatch(name):
                 return type(name.rpartition(".")[2], (SimpleNamespace,), {})
             return layer_class(name, ("ultralytics.nn.",))
 
         return load_module(path, case.trust, resolve)
-
-    def misfit(self, case: Case, outputs: tuple[TensorSpec, ...]) -> str | None:
-        shape = outputs[0].sizes
-        if len(shape) == 3 and shape[2] == 6 and shape[1] <= _MOST_FINAL_BOXES:
-            return "these are final boxes, from an end-to-end head or a built-in NMS; export it without either"
-        return None
 
     def unwrap(self, module: "nn.Module") -> "nn.Module":
         while not _WRAPPERS.isdisjoint(f"{base.__module__}.{base.__name__}" for base in type(module).__mro__):
@@ -80,7 +77,12 @@ class UltralyticsFamily(Family):
                 layer.raw = case.decode.raw
             elif type(layer).__module__.startswith(("ultralytics.", "models.yolo")) and hasattr(layer, "export"):
                 # `dynamic` recomputes the anchor grid; a stored one may be FP16, or of another size.
-                vars(layer).update(export=True, format="onnx", dynamic=True)
+                has_queries = type(layer).__name__ == "RTDETRDecoder"
+                vars(layer).update(export=True, format="onnx", dynamic=not has_queries)
+                if has_queries:
+                    vars(layer)["shapes"] = []
+                if getattr(layer, "one2one_cv2", None) is not None:
+                    _keep_one_head(layer, case.decode.nms_free is not False and not case.decode.raw)
                 if case.decode.raw and type(layer).__name__ == "Detect" and hasattr(layer, "cv3"):
                     override_forward(layer, _raw_maps)
         return module
@@ -94,16 +96,47 @@ class UltralyticsFamily(Family):
         for head in module.modules():
             if isinstance(head, AnchorOutput):
                 anchors = (head.anchors * head.stride.view(-1, 1, 1)).tolist()
-        settings: Settings = {"decode": {"anchors": anchors}} if isinstance(anchors, list | tuple) else {}
-        return settings | ({"imgsz": size} if size else {}) | super().module_settings(module)
+        decode: Settings = {"anchors": anchors} if isinstance(anchors, list | tuple) else {}
+        if "nms" in self.stages:
+            decode["nms_free"] = None
+        for head in module.modules():
+            if hasattr(head, "kpt_shape") and type(head).__module__.startswith("ultralytics."):
+                decode["keypoints"] = list(head.kpt_shape)  # type: ignore[arg-type]
+            if hasattr(head, "one2one_cv2"):
+                decode["nms_free"] = head.one2one_cv2 is not None
+        return (
+            ({"decode": decode} if decode else {}) | ({"imgsz": size} if size else {}) | super().module_settings(module)
+        )
 
     def graph_settings(self, graph: Graph) -> Settings:
-        undecoded = len(graph.outputs) > 1 and all(len(output.shape) > 3 for output in graph.outputs)
-        settings: Settings = {"decode": {"raw": True}} if undecoded and "nms" in self.stages else {}
+        decode: Settings = {"raw": True} if gives_raw_maps(graph) else {}
+        with contextlib.suppress(KeyError, ValueError, SyntaxError):
+            decode["keypoints"] = ast.literal_eval(graph.metadata["kpt_shape"])
+        settings: Settings = {"decode": decode | {"nms_free": _is_nms_free(graph)}} if "nms" in self.stages else {}
         with contextlib.suppress(KeyError, ValueError, SyntaxError, AttributeError):
             settings["names"] = [str(name) for name in ast.literal_eval(graph.metadata["names"]).values()]
             settings["imgsz"] = ast.literal_eval(graph.metadata["imgsz"])
         return settings | super().graph_settings(graph)
+
+
+def _is_nms_free(graph: Graph) -> bool:
+    """Whether it holds a one-to-one head, whole or cut short of its top-k."""
+    if "end2end" in graph.metadata:
+        return graph.metadata["end2end"] == "True"
+    if any("one2one" in node.name for node in graph.nodes):
+        return True
+    operators = {node.op_type for node in graph.nodes}
+    return "TopK" in operators and not suppression_in(graph) and "'nms': True" not in graph.metadata.get("args", "")
+
+
+def _keep_one_head(layer: Any, one_to_one: bool) -> None:
+    """The other head would run for nothing, and its layers would pair with none of a deployment's."""
+    layer.end2end = one_to_one = one_to_one or layer.cv2 is None
+    if one_to_one:
+        layer.fuse()
+        return
+    for name in [name for name, _ in layer.named_children() if name.startswith("one2one_")]:
+        setattr(layer, name, None)
 
 
 def _raw_maps(head: Any, levels: list["Tensor"]) -> tuple["Tensor", ...]:

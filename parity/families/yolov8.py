@@ -1,20 +1,10 @@
-"""YOLOv8, and every detector with its output: `[1, 4+classes, anchors]`, or the raw maps behind it."""
+"""YOLOv8, and every detector with its output: `[1, 4+classes, anchors]`, the raw maps behind it, or the best boxes."""
 
 from parity.core.case import Case
-from parity.core.tensors import TensorSpec
+from parity.core.detections import PLAIN, Columns
 from parity.families import grids
-from parity.families.ultralytics import UltralyticsFamily
-from parity.stages.detection import DetectionPipeline
-from parity.stages.heads import DecodedHead, DistributionHead, Head
-
-
-def decoded_head(case: Case, shape: tuple[int, ...], extras: int = 0) -> DecodedHead | None:
-    if len(shape) != 3 or shape[1] <= 4 + extras:
-        return None
-    cells = grids.cell_counts(case)
-    # More classes than anchors is rare, and must not be a head with anchor boxes, whose rows lie the other way.
-    fitting = shape[1] < shape[2] or (shape[2] in cells and shape[1] / grids.anchor_boxes(case) not in cells)
-    return DecodedHead((shape,), extras) if fitting else None
+from parity.families.rows import AnchorFreeFamily
+from parity.stages.heads import DistributionHead, Head
 
 
 def _raw_head(case: Case, shapes: grids.Shapes) -> DistributionHead | None:
@@ -26,23 +16,14 @@ def _raw_head(case: Case, shapes: grids.Shapes) -> DistributionHead | None:
     return DistributionHead(shapes, strides, bins) if fitting else None
 
 
-def _head(case: Case, outputs: tuple[TensorSpec, ...]) -> Head | None:
-    shapes = grids.shapes_of(outputs)
-    return decoded_head(case, shapes[0]) if len(shapes) == 1 else _raw_head(case, shapes)
-
-
-class YoloV8(UltralyticsFamily):
+class YoloV8(AnchorFreeFamily):
     name = "yolov8"
-    stages = ("preprocess", "engine", "decode", "nms", "restore")
 
-    def fits(self, case: Case, outputs: tuple[TensorSpec, ...]) -> bool:
-        return _head(case, outputs) is not None
+    def extras(self, case: Case, shapes: grids.Shapes) -> tuple[int, Columns] | None:
+        return None if case.decode.keypoints else (0, PLAIN)
 
-    def pipeline(self, case: Case, outputs: tuple[TensorSpec, ...]) -> DetectionPipeline:
-        head = _head(case, outputs)
-        assert case.imgsz and head
-        grids.require_classes(case, head)
-        return DetectionPipeline(case, case.imgsz, head)
+    def head(self, case: Case, shapes: grids.Shapes) -> Head | None:
+        return super().head(case, shapes) if len(shapes) == 1 else _raw_head(case, shapes)
 
 
 FAMILY = YoloV8

@@ -1,31 +1,24 @@
-"""YOLOv8 with instance masks: `[1, 4+classes+E, anchors]` and prototypes `[1, E, h, w]`."""
+"""YOLOv8 with instance masks: `[1, 4+classes+E, anchors]` or `[1, boxes, 6+E]`, and prototypes `[1, E, h, w]`."""
 
 from parity.core.case import Case
-from parity.core.tensors import TensorSpec
+from parity.core.detections import PLAIN, Columns
 from parity.families import grids
-from parity.families.ultralytics import UltralyticsFamily
-from parity.families.yolov8 import decoded_head
-from parity.stages.heads import DecodedHead
+from parity.families.rows import AnchorFreeFamily
+from parity.stages.heads import DecodedHead, Head
 from parity.stages.instances import InstancePipeline
+from parity.stages.ranked_heads import RowsHead
 
 
-def _head(case: Case, outputs: tuple[TensorSpec, ...]) -> DecodedHead | None:
-    shapes = grids.shapes_of(outputs)
-    return decoded_head(case, shapes[0], shapes[1][1]) if [len(shape) for shape in shapes] == [3, 4] else None
-
-
-class YoloV8Seg(UltralyticsFamily):
+class YoloV8Seg(AnchorFreeFamily):
     name = "yolov8-seg"
     stages = ("preprocess", "engine", "decode", "nms", "restore", "masks")
 
-    def fits(self, case: Case, outputs: tuple[TensorSpec, ...]) -> bool:
-        return _head(case, outputs) is not None
+    def extras(self, case: Case, shapes: grids.Shapes) -> tuple[int, Columns] | None:
+        return (shapes[1][1], PLAIN) if [len(shape) for shape in shapes] == [3, 4] else None
 
-    def pipeline(self, case: Case, outputs: tuple[TensorSpec, ...]) -> InstancePipeline:
-        head = _head(case, outputs)
-        assert case.imgsz and head
-        grids.require_classes(case, head)
-        return InstancePipeline(case, case.imgsz, head, outputs[1].sizes)
+    def around(self, case: Case, size: tuple[int, int], head: Head, shapes: grids.Shapes) -> InstancePipeline:
+        assert isinstance(head, DecodedHead | RowsHead)
+        return InstancePipeline(case, size, head, shapes[1])
 
 
 FAMILY = YoloV8Seg

@@ -38,13 +38,32 @@ class Objects:
     """The image's height and width, if the labels state them."""
     relative: bool = False
     """Coordinates are fractions of the image's sides."""
+    points: Array | None = None
+    """`[objects, key points, 3]`: x, y, and 0 where it is not labelled. `None` unless they were asked for."""
+
+    @property
+    def rects(self) -> Array:
+        return self.rows[:, :4]
+
+    @property
+    def areas(self) -> Array:
+        return self.rows[:, 4]
+
+    @property
+    def classes(self) -> Array:
+        return self.rows[:, 5]
+
+    @property
+    def crowds(self) -> Array:
+        return self.rows[:, 6] > 0
 
     def in_pixels(self, size: tuple[int, int]) -> "Objects":
         if not self.relative:
             return self
         height, width = size
         outlines = [one and [(np.reshape(one[0], (-1, 2)) * (width, height)).ravel().tolist()] for one in self.outlines]
-        return Objects(self.rows * (width, height, width, height, width * height, 1, 1), outlines, size)
+        points = None if self.points is None else self.points * (width, height, 1)
+        return Objects(self.rows * (width, height, width, height, width * height, 1, 1), outlines, size, points=points)
 
 
 def spelling(name: object) -> str:

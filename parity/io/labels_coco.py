@@ -3,7 +3,7 @@
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import msgspec
 import numpy as np
@@ -15,6 +15,9 @@ from parity.io.text import read_text
 
 _COCO_IDS = [key for key in range(1, 91) if key not in (12, 26, 29, 30, 45, 66, 68, 69, 71, 83)]
 """COCO numbers 91 categories and labels 80 of them, which models number from 0."""
+
+
+_Outline = list[Any] | dict[str, Any] | Literal[""] | None
 
 
 class _Image(Struct):
@@ -37,6 +40,7 @@ class _Annotation(Struct, gc=False):
     iscrowd: int | bool | None = 0
     segmentation: msgspec.Raw = msgspec.Raw(b"null")
     """Most of the file, so it is parsed only where masks are scored."""
+    keypoints: msgspec.Raw = msgspec.Raw(b"null")
 
 
 class _File(Struct):
@@ -46,7 +50,7 @@ class _File(Struct):
 
 
 def read_coco(
-    path: Path, images: Mapping[str, Path], names: Sequence[str], classes: int, masks: bool = False
+    path: Path, images: Mapping[str, Path], names: Sequence[str], classes: int, masks: bool = False, keypoints: int = 0
 ) -> Labels[Objects]:
     """A listed image with no annotations shows nothing. Of an image that is not listed, nothing is known."""
     try:
@@ -66,14 +70,36 @@ def read_coco(
     for name, image in listed.items():
         found = by_image[str(image.id)]
         rows = [(*a.bbox, a.area or a.bbox[2] * a.bbox[3], index[a.category_id], bool(a.iscrowd)) for a in found]
-        outlines = [_outline(a.segmentation) for a in found] if masks else []
+        outlines = [_outline(path, a) for a in found] if masks else []
         size = (image.height, image.width) if image.height and image.width else None
-        truths[name] = Objects(np.array(rows, np.float64).reshape(-1, 7), outlines, size)
+        points = np.reshape([_points(path, a, keypoints) for a in found], (-1, keypoints, 3)) if keypoints else None
+        truths[name] = Objects(np.array(rows, np.float64).reshape(-1, 7), outlines, size, points=points)
     return Labels(str(path), truths, notes)
 
 
-def _outline(raw: msgspec.Raw) -> Any:
-    outline = msgspec.json.decode(raw)
+def _points(path: Path, annotation: _Annotation, count: int) -> list[float]:
+    try:
+        values = msgspec.json.decode(annotation.keypoints, type=list[float] | None) or [0.0] * 3 * count
+    except msgspec.DecodeError as error:
+        raise InputError(
+            f"{path}: the key points of an object in image {annotation.image_id} are not numbers"
+        ) from error
+    if len(values) != 3 * count:
+        raise InputError(f"{path}: an object has {len(values) / 3:g} key points, but the model has {count}")
+    return values
+
+
+def _outline(path: Path, annotation: _Annotation) -> Any:
+    try:
+        outline = msgspec.json.decode(annotation.segmentation, type=_Outline, strict=False)
+        if isinstance(outline, list) and outline and isinstance(outline[0], list):
+            outline = msgspec.convert(outline, list[list[float]], strict=False)
+        elif isinstance(outline, list):
+            outline = msgspec.convert(outline, list[float], strict=False)
+    except msgspec.DecodeError as error:
+        raise InputError(
+            f"{path}: a segmentation in image {annotation.image_id} is neither polygons nor RLE"
+        ) from error
     if isinstance(outline, list) and outline and not isinstance(outline[0], list):
         outline = [outline]  # Some tools write a lone polygon without the list around it.
     return ([polygon for polygon in outline if len(polygon) >= 6] if isinstance(outline, list) else outline) or None

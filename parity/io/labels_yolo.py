@@ -1,4 +1,4 @@
-"""YOLO labels: a text file for each image, with a box or a polygon on each line."""
+"""YOLO labels: a text file for each image, with a box, a box and its key points, or a polygon on each line."""
 
 import re
 from collections.abc import Mapping, Sequence
@@ -6,7 +6,9 @@ from pathlib import Path
 
 import numpy as np
 
+from parity.core.detections import AREA_OF_BOX
 from parity.core.errors import InputError
+from parity.core.tensors import Array
 from parity.core.words import plural
 from parity.io.labels import (
     Labels,
@@ -26,7 +28,12 @@ _MARGIN = 0.5
 
 
 def read_yolo(
-    source: Path, images: Mapping[str, Path], names: Sequence[str], classes: int, masks: bool = False
+    source: Path,
+    images: Mapping[str, Path],
+    names: Sequence[str],
+    classes: int,
+    masks: bool = False,
+    keypoints: int = 0,
 ) -> Labels[Objects]:
     """`source` is a folder or a data set YAML. An image with no file shows nothing, as in Ultralytics."""
     index: Mapping[int, int | None] = {number: number for number in range(classes)}
@@ -37,7 +44,7 @@ def read_yolo(
     else:
         entries = files_in(source, ".txt")
     files = pair_with_images(source, entries, images)
-    truths = {name: _read_file(files.get(name), index, classes, masks) for name in images}
+    truths = {name: _read_file(files.get(name), index, classes, masks, keypoints) for name in images}
     bare = len(images) - len(files)
     notes += [f"no label file for {plural(bare, 'image')}: taken to show nothing"] if bare else []
     return Labels(str(source), truths, notes)
@@ -55,8 +62,10 @@ def _renumbered(file: Path, names: Sequence[str], classes: int) -> tuple[dict[in
     return {key: named.get(key) for key in theirs}, [left_out(unknown)] if unknown else []
 
 
-def _read_file(path: Path | None, index: Mapping[int, int | None], classes: int, masks: bool) -> Objects:
-    rows, outlines = [], []
+def _read_file(
+    path: Path | None, index: Mapping[int, int | None], classes: int, masks: bool, keypoints: int
+) -> Objects:
+    rows, outlines, poses = [], [], []
     for number, line in enumerate(read_text(path).splitlines() if path else (), 1):
         where = f"{path}, line {number}"
         try:
@@ -66,6 +75,7 @@ def _read_file(path: Path | None, index: Mapping[int, int | None], classes: int,
         if not values:
             continue
         label, *points = values
+        points, pose = (points[:4], _pose(points[4:], keypoints, where)) if keypoints else (points, None)
         if len(points) != 4 and (len(points) < 6 or len(points) % 2):
             raise InputError(f"{where}: {len(values)} values; expected a class, then a box or a polygon's points")
         if not all(-_MARGIN <= value <= 1 + _MARGIN for value in points):
@@ -81,9 +91,21 @@ def _read_file(path: Path | None, index: Mapping[int, int | None], classes: int,
         if width < 0 or height < 0:
             raise InputError(f"{where}: a box with a negative side")
         if (ours := index[int(label)]) is not None:
-            rows.append((left, top, width, height, width * height, ours, 0))
+            rows.append((left, top, width, height, width * height * (AREA_OF_BOX if keypoints else 1), ours, 0))
+            poses.append(pose)
             outlines.append([points] if len(points) > 4 else None)
-    return Objects(np.array(rows, np.float64).reshape(-1, 7), outlines if masks else [], relative=True)
+    table = np.array(poses, np.float64).reshape(-1, keypoints, 3) if keypoints else None
+    return Objects(np.array(rows, np.float64).reshape(-1, 7), outlines if masks else [], relative=True, points=table)
+
+
+def _pose(values: list[float], count: int, where: str) -> Array:
+    """`[count,3]`. Without a third value, a key point is labelled unless it is negative or lies at 0, 0."""
+    if len(values) not in (2 * count, 3 * count):
+        raise InputError(f"{where}: {len(values) + 5} values; expected a class, a box and {count} key points")
+    points = np.reshape(values, (count, -1))
+    if not (np.isfinite(points).all() and points[:, :2].max() <= 1 + _MARGIN):
+        raise InputError(f"{where}: key points must be fractions of the image's sides, from 0 to 1")
+    return points if points.shape[1] == 3 else np.column_stack([points, (points >= 0).all(1) & points.any(1)])
 
 
 def _numbers(line: str) -> list[float]:

@@ -113,6 +113,8 @@ class Pipeline(ABC):
     after: tuple[Stage, ...]
     unit: ClassVar[str]
     """What the final results are made of, in the plural."""
+    notes: tuple[str, ...] = ()
+    """What a reader must know of which model was checked."""
 
     @property
     def stages(self) -> dict[str, Stage]:
@@ -158,8 +160,13 @@ class Pipeline(ABC):
         """The network's outputs cut into parts of unlike range, such as boxes and scores, to be judged apart."""
         return outputs
 
+    def aligned(self, wanted: dict[str, DeviceArray], got: dict[str, DeviceArray]) -> dict[str, DeviceArray]:
+        """The network's outputs `got`, ready to be compared with `wanted` element by element."""
+        return got
+
     def measure(self, meter: Meter, wanted: dict[str, DeviceArray], got: dict[str, DeviceArray], image: str) -> None:
         """Add each part of two sides' network outputs to `meter`, as one image."""
+        got = self.aligned(wanted, got)
         for (name, part), other in zip(self.parts(wanted).items(), self.parts(got).values(), strict=True):
             meter.add(name, part, other)
         meter.finish_image(image)
@@ -171,16 +178,6 @@ class Pipeline(ABC):
     def describe(self, agreement: Agreement) -> str:
         """What changed, in a few words."""
         return describe(agreement.counts)
-
-    def drop_terms(self, sample: Sample, reference: Trace, target: Trace) -> Array:
-        """Rows that `expected_drop` needs of one sample, from two finished traces."""
-        agreement = self.agreement(reference, target)
-        return np.array([[agreement.cost, agreement.weight]])
-
-    def expected_drop(self, drop_terms: Array) -> float:
-        """The loss of accuracy that labels would show, from all `drop_terms`. By default each change is a loss."""
-        cost, weight = drop_terms.sum(0)
-        return float(cost / weight) if weight else 0.0
 
     @abstractmethod
     def distortion(self, reference: Sequence["torch.Tensor"], outputs: Sequence["torch.Tensor"]) -> "torch.Tensor":

@@ -122,11 +122,6 @@ class ClassPipeline(Pipeline):
         top1, top5, divergence = (agreement.parts[name].loss for name in ("top-1", "top-5", "KL"))
         return f"top-1 agreement {1 - top1:.1%}, top-5 {1 - top5:.1%}, KL {divergence:.2g}"
 
-    def drop_terms(self, sample: Sample, reference: Trace, target: Trace) -> Array:
-        """By the reference's probabilities, how much less likely the target's best class is to be right."""
-        shares = self.decode.shares(reference)
-        return np.array([[shares.max() - shares[int(first(target["decode"])[0, 0])], 1]])
-
     def distortion(self, reference: Sequence["Tensor"], outputs: Sequence["Tensor"]) -> "Tensor":
         before, after = reference[0].flatten(1), outputs[0].flatten(1)
         moved = moved_probability(before, after, 1, self.decode.probabilities)

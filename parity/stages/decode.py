@@ -60,9 +60,9 @@ class Decode(Stage):
 
     def compare(self, expected: Tensors, actual: Tensors, sample: Sample, trace: Trace) -> Comparison:
         wanted, got, threshold = first(expected), first(actual), self.settings.score_threshold
-        comparison = compare_rows(wanted, got, threshold=threshold)
+        comparison = compare_rows(wanted, got, self.columns, threshold=threshold)
         if comparison.problem and comparison.pairs and not self.settings.multi_label:
-            return compare_rows(self._break_ties_alike(wanted, got, trace), got, threshold=threshold)
+            return compare_rows(self._break_ties_alike(wanted, got, trace), got, self.columns, threshold=threshold)
         return comparison
 
     def _break_ties_alike(self, wanted: Array, got: Array, trace: Trace) -> Array:
@@ -72,7 +72,7 @@ class Decode(Stage):
         _, scores, _ = self.head.dense([torch.tensor(tensor).float() for tensor in trace["engine"].values()])
         table = scores[0].numpy()
         table = table[table.max(1) > np.float32(self.settings.score_threshold)]
-        matches = match(wanted, got)
+        matches = match(wanted, got, columns=self.columns)
         theirs = got[matches.right, CLASS]
         valid = np.isin(theirs, np.arange(table.shape[1]))
         rows, theirs = matches.left[valid], theirs[valid]

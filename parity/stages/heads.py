@@ -3,12 +3,12 @@
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING, ClassVar, Literal
 
 import numpy as np
 
 from parity.core.detections import PLAIN, Columns
-from parity.core.tensors import DeviceArray
+from parity.core.tensors import Array, DeviceArray
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -22,6 +22,10 @@ class Head(ABC):
     """Of the network's outputs, for one image. Later outputs, such as mask prototypes, are not the head's."""
     columns: Columns = field(default=PLAIN, kw_only=True)
     """What its extras begin with."""
+    reorders: ClassVar[bool] = False
+    """A top-k inside the network orders its rows, so the slightest noise may change their order."""
+    must_clip: ClassVar[bool] = True
+    """The model's own code clips its final boxes to the image."""
 
     @property
     @abstractmethod
@@ -34,6 +38,21 @@ class Head(ABC):
     @abstractmethod
     def parts(self, outputs: Sequence[DeviceArray]) -> dict[str, DeviceArray]:
         """Views of the outputs that hold one kind of value each."""
+
+    def extra_parts(self, extras: DeviceArray) -> dict[str, DeviceArray]:
+        """Those of its extras, `[B,E,A]`."""
+        if self.columns.keypoints:
+            names = ("key points' x", "key points' y", "visibility")[: self.columns.point_values]
+            return {name: extras[:, start :: len(names)] for start, name in enumerate(names)}
+        return {"angles" if self.columns.angle else "coefficients": extras} if extras.shape[1] else {}
+
+    def partners(self, wanted: Sequence[Array], got: Sequence[Array]) -> tuple[Array, Array]:
+        """For a head that `reorders`: the rows of each side that are the same. The outputs have no batch axis."""
+        raise NotImplementedError
+
+    def aligned(self, wanted: Sequence[Array], got: Sequence[Array]) -> list[Array]:
+        """Likewise: `got`, with its rows in the order of `wanted`."""
+        raise NotImplementedError
 
 
 @dataclass(frozen=True)
@@ -53,7 +72,7 @@ class DecodedHead(Head):
     def parts(self, outputs: Sequence[DeviceArray]) -> dict[str, DeviceArray]:
         end = 4 + self.classes
         parts = {"boxes": outputs[0][:, :4], "scores": outputs[0][:, 4:end]}
-        return parts | {"coefficients": outputs[0][:, end:]} if self.extras else parts
+        return parts | self.extra_parts(outputs[0][:, end:])
 
 
 @dataclass(frozen=True)
@@ -70,6 +89,23 @@ class ObjectnessHead(Head):
 
     def parts(self, outputs: Sequence[DeviceArray]) -> dict[str, DeviceArray]:
         return {"boxes": outputs[0][..., :4], "objectness": outputs[0][..., 4], "scores": outputs[0][..., 5:]}
+
+
+@dataclass(frozen=True)
+class CellHead(ObjectnessHead):
+    """As `ObjectnessHead`, but a centre is in cells from its cell's corner, and a size is the logarithm of cells."""
+
+    strides: tuple[int, ...]
+    grids: tuple[tuple[int, ...], ...]
+    """Each level's height and width."""
+
+    def dense(self, outputs: Sequence["Tensor"]) -> tuple["Tensor", "Tensor", "Tensor"]:
+        import torch
+
+        rows = outputs[0]
+        places = torch.cat([cells(grid, rows) for grid in self.grids])
+        strides = rows.new_tensor(np.repeat(self.strides, np.prod(self.grids, 1))[:, None])
+        return corners((rows[..., :2] + places) * strides, rows[..., 2:4].exp() * strides), *super().dense(outputs)[1:]
 
 
 @dataclass(frozen=True)

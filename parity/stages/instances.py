@@ -1,18 +1,20 @@
 """The pipeline of a detector that also gives a mask for each box."""
 
+from collections import Counter
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 import numpy as np
 
-from parity.compare.detections import Matches, describe, match
+from parity.compare.detections import MOVED_IOU, Matches, describe, match
 from parity.core.case import Case
 from parity.core.detections import SCORE
 from parity.core.results import Agreement
-from parity.core.tensors import Array, DeviceArray, Sample, Trace, first
+from parity.core.tensors import DeviceArray, Trace, first
 from parity.stages.detection import DetectionPipeline
 from parity.stages.heads import DecodedHead
 from parity.stages.masks import Masks, binary, mask_iou
+from parity.stages.ranked_heads import RowsHead
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -22,9 +24,11 @@ _WATCHED_ANCHORS = 32
 
 
 class InstancePipeline(DetectionPipeline):
-    head: DecodedHead
+    head: DecodedHead | RowsHead
 
-    def __init__(self, case: Case, size: tuple[int, int], head: DecodedHead, prototypes: tuple[int, ...]) -> None:
+    def __init__(
+        self, case: Case, size: tuple[int, int], head: DecodedHead | RowsHead, prototypes: tuple[int, ...]
+    ) -> None:
         super().__init__(case, size, head)
         self.masks = Masks(head, prototypes, size)
         self.after = (*self.after, self.masks)
@@ -42,7 +46,9 @@ class InstancePipeline(DetectionPipeline):
     def joined(boxes: Agreement, masks: Agreement) -> Agreement:
         # A box that is lost takes its mask with it; what is left of the weight is the masks' to lose.
         cost = boxes.cost + masks.loss * (boxes.weight - boxes.cost)
-        return Agreement(cost=cost, weight=boxes.weight, counts=boxes.counts, parts={"boxes": boxes, "masks": masks})
+        reshaped = min(masks.counts.get("reshaped", 0), boxes.counts.get("kept", 0))
+        counts = dict(Counter(boxes.counts) - Counter(kept=reshaped) + Counter(reshaped=reshaped))
+        return Agreement(cost=cost, weight=boxes.weight, counts=counts, parts={"boxes": boxes, "masks": masks})
 
     def _mask_agreement(self, matches: Matches, reference: Trace, target: Trace) -> Agreement:
         """One minus the mask IoU of each object that both sides found, weighted by its score."""
@@ -54,37 +60,24 @@ class InstancePipeline(DetectionPipeline):
         if got.shape != (len(matches.actual), *wanted.shape[1:]):
             return Agreement(cost=float(weights.sum()), weight=float(weights.sum()))
         fit = [mask_iou(wanted[i], binary(got[j])) for i, j in zip(matches.left, matches.right, strict=True)]
-        return Agreement(cost=float(weights @ (1 - np.array(fit))), weight=float(weights.sum()))
+        reshaped = sum(change == "kept" and one < MOVED_IOU for change, one in zip(matches.changes(), fit, strict=True))
+        cost = float(weights @ (1 - np.array(fit)))
+        return Agreement(cost=cost, weight=float(weights.sum()), counts={"reshaped": int(reshaped)} if reshaped else {})
 
     def describe(self, agreement: Agreement) -> str:
         parts = "".join(f"; {name} {part.loss:.1%}" for name, part in agreement.parts.items())
         return describe(agreement.counts) + parts
 
-    def drop_terms(self, sample: Sample, reference: Trace, target: Trace) -> Array:
-        """The boxes' rows, then one of NaN that ends in the masks' cost and weight."""
-        rows, masks = super().drop_terms(sample, reference, target), self.agreement(reference, target).parts["masks"]
-        return self.with_masks(rows, masks)
-
-    @staticmethod
-    def with_masks(rows: Array, masks: Agreement) -> Array:
-        return np.vstack([rows, [*[np.nan] * (rows.shape[1] - 2), masks.cost, masks.weight]])
-
-    def expected_drop(self, drop_terms: Array) -> float:
-        of_masks = np.isnan(drop_terms[:, 0])
-        cost, weight = drop_terms[of_masks, -2:].sum(0)
-        # An IoU that falls by x against the reference's mask falls against the label's by far less while x is small.
-        return super().expected_drop(drop_terms[~of_masks]) + (float(cost / weight) ** 2 if weight else 0.0)
-
     def distortion(self, reference: Sequence["Tensor"], outputs: Sequence["Tensor"]) -> "Tensor":
         """The boxes', and for the best anchors the share of the box whose mask changes."""
         import torch
 
-        boxes, scores, _ = self.head.dense(reference)
+        (boxes, scores, weights), (_, _, new_weights), _ = self.dense_pair(reference, outputs)
         best, anchors = scores.amax(-1).topk(min(_WATCHED_ANCHORS, scores.shape[1]))
         images = torch.arange(len(anchors), device=anchors.device)[:, None]
         before, after = (
-            torch.einsum("bke,behw->bkhw", self.head.dense(side)[2][images, anchors], side[1]).sigmoid()
-            for side in (reference, outputs)
+            torch.einsum("bke,behw->bkhw", coefficients[images, anchors], side[1]).sigmoid()
+            for coefficients, side in ((weights, reference), (new_weights, outputs))
         )
         height, width = before.shape[2:]
         x1, y1, x2, y2 = (boxes[images, anchors] * width / self.masks.size[1])[..., None, None].unbind(2)

@@ -10,6 +10,7 @@ from parity.core.tensors import Array, Sample, ShapeRange, Tensors, Trace, first
 from parity.stages.base import Comparison, Execute, Program, ProgramInput, Stage
 from parity.stages.boxes import HALF_STEP, pixel_tolerance
 from parity.stages.heads import DecodedHead
+from parity.stages.ranked_heads import RowsHead
 
 _ROWS = 8
 """Masks that the program makes at a time."""
@@ -26,7 +27,7 @@ class Masks(Stage):
     name = "masks"
     reads = ("engine", "nms")
     output = "masks"
-    head: DecodedHead
+    head: DecodedHead | RowsHead
     prototypes: tuple[int, ...]
     """The shape of the network's second output, `[1,E,h,w]`."""
     size: tuple[int, int]
@@ -40,17 +41,16 @@ class Masks(Stage):
         rows = first(trace["nms"]).astype(np.float32, copy=False)
         if rows.shape[1] > BASIC_WIDTH:
             return rows, prototypes
-        centres, sizes, scores = anchors[0, :2], anchors[0, 2:4], anchors[0, 4 : -self.head.extras]
-        corners = np.concatenate([centres - sizes / 2, centres + sizes / 2])
+        import torch
+
+        corners, scores, coefficients = (part[0].numpy().T for part in self.head.dense([torch.tensor(anchors)]))
         labels = np.clip(np.nan_to_num(rows[:, CLASS]), 0, len(scores) - 1).astype(np.intp)
         # Neighbouring anchors can give nearly the same box; the score tells them apart.
         nearest = [
             (np.abs(corners - row[BOX, None]).max(0) + 100 * np.abs(scores[label] - row[SCORE])).argmin()
             for row, label in zip(rows, labels, strict=True)
         ]
-        return np.column_stack([rows, anchors[0, -self.head.extras :, nearest]]), prototypes
-
-    inputs = operands
+        return np.column_stack([rows, coefficients.T[nearest]]), prototypes
 
     def reference(self, sample: Sample, trace: Trace) -> Tensors:
         rows, prototypes = self.operands(trace)

@@ -5,9 +5,10 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from parity.compare.detections import iou, match
+from parity.compare.detections import match
+from parity.compare.overlaps import iou, overlap
 from parity.core.case import NmsSettings
-from parity.core.detections import BASIC, BOX, CLASS, PLAIN, SCORE, Columns
+from parity.core.detections import BASIC, CLASS, PLAIN, SCORE, Columns
 from parity.core.tensors import Array, Sample, ShapeRange, Tensors, Trace, first
 from parity.stages.base import Comparison, Execute, Program, ProgramInput, Stage
 from parity.stages.boxes import SCORE_TOLERANCE, compare_rows
@@ -24,9 +25,11 @@ def by_score(rows: Array) -> Array:
     return rows[np.argsort(-rows[:, SCORE], kind="stable")]
 
 
-def greedy(rows: Array, settings: NmsSettings, overlap: Callable[[Array, Array], Array] = iou) -> Array:
+def greedy(rows: Array, settings: NmsSettings, measure: Callable[[Array, Array], Array] = iou) -> Array:
     """The kept rows, best first. A box is suppressed by an overlap above the threshold, not by one equal to it."""
     rows = by_score(rows)
+    if settings.iou_threshold >= 1:
+        return rows[: settings.max_detections]
     groups = np.zeros(len(rows)) if settings.class_agnostic else rows[:, CLASS]
     alive = np.ones(len(rows), bool)
     kept: list[int] = []
@@ -37,7 +40,7 @@ def greedy(rows: Array, settings: NmsSettings, overlap: Callable[[Array, Array],
         alive[best] = False
         rivals = best + np.flatnonzero(alive[best:] & (groups[best:] == groups[best]))
         if len(rivals):
-            alive[rivals[overlap(rows[best], rows[rivals, BOX]) > settings.iou_threshold]] = False
+            alive[rivals[measure(rows[best], rows[rivals]) > settings.iou_threshold]] = False
     return rows[kept]
 
 
@@ -50,7 +53,14 @@ class Nms(Stage):
     columns: Columns = PLAIN
 
     def reference(self, sample: Sample, trace: Trace) -> Tensors:
-        return {self.name: greedy(first(trace["decode"]), self.settings)}
+        return {self.name: self.keep(first(trace["decode"]))}
+
+    def keep(self, rows: Array) -> Array:
+        return greedy(rows, self.settings)
+
+    def suppressors(self, candidates: Array, kept: Array) -> Array:
+        """The rows that may suppress weaker ones."""
+        return kept
 
     def program(self) -> Program:
         from parity.stages.programs import Suppress
@@ -81,27 +91,30 @@ class Nms(Stage):
         return {self.name: kept}
 
     def compare(self, expected: Tensors, actual: Tensors, sample: Sample, trace: Trace) -> Comparison:
-        comparison = compare_rows(first(expected), first(actual))
+        comparison = compare_rows(first(expected), first(actual), self.columns)
         if comparison.problem and comparison.pairs and self.could_keep(first(trace["decode"]), first(actual)):
             return replace(comparison, problem=None, summary="the same but for ties", severity=0.5)
         return comparison
 
     def could_keep(self, candidates: Array, kept: Array) -> bool:
         """Whether greedy NMS gives `kept` for some order among ties and some reading of overlaps at the threshold."""
-        matches = match(candidates, kept)
-        if len(kept) > self.settings.max_detections or compare_rows(matches.pairs[0], kept).problem:
+        matches = match(candidates, kept, columns=self.columns)
+        if len(kept) > self.settings.max_detections or compare_rows(matches.pairs[0], kept, self.columns).problem:
             return False
         kept, dropped = matches.pairs[0], matches.lost
         among_kept = self._overlaps(kept, kept)
         np.fill_diagonal(among_kept, 0)
         if (among_kept > self.settings.iou_threshold + IOU_TOLERANCE).any():
             return False
-        stronger = kept[:, SCORE] >= dropped[:, None, SCORE] - SCORE_TOLERANCE
-        excused = (stronger & (self._overlaps(dropped, kept) > self.settings.iou_threshold - IOU_TOLERANCE)).any(1)
+        rivals, threshold = self.suppressors(candidates, kept), self.settings.iou_threshold - IOU_TOLERANCE
+        stronger = rivals[:, SCORE] >= dropped[:, None, SCORE] - SCORE_TOLERANCE
+        if rivals is not kept:  # No row suppresses itself.
+            stronger &= (rivals[:, BASIC] != dropped[:, None, BASIC]).any(2)
+        excused = (stronger & (self._overlaps(dropped, rivals) > threshold)).any(1)
         if len(kept) == self.settings.max_detections:
-            excused |= stronger.all(1)
+            excused |= dropped[:, SCORE] - SCORE_TOLERANCE <= kept[:, SCORE].min()
         return bool(excused.all())
 
     def _overlaps(self, a: Array, b: Array) -> Array:
         rivals = self.settings.class_agnostic | (a[:, None, CLASS] == b[:, CLASS])
-        return np.where(rivals, iou(a[:, None], b), -1)
+        return np.where(rivals, overlap(a[:, None], b, self.columns), -1)

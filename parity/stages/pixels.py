@@ -129,22 +129,6 @@ class PixelPipeline(Pipeline):
     def describe(self, agreement: Agreement) -> str:
         return f"pixel agreement {1 - agreement.parts.get('pixels', agreement).loss:.3%}"
 
-    def drop_terms(self, sample: Sample, reference: Trace, target: Trace) -> Array:
-        """Each side's intersection and union by class, taking the reference's probabilities for the labels."""
-        classes = self.decode.classes
-        shares = distribution(self.decode.scores(reference), 2, self.decode.probabilities).reshape(-1, classes)
-        sums = []
-        for trace in (reference, target):
-            chosen = first(trace["decode"]).ravel()
-            common = np.bincount(chosen, shares[np.arange(len(chosen)), chosen], classes)
-            sums += [common, shares.sum(0) + np.bincount(chosen, minlength=classes) - common]
-        return np.array([sums])
-
-    def expected_drop(self, drop_terms: Array) -> float:
-        common, union, new_common, new_union = sums = drop_terms.sum(0)
-        seen = sums[0] > 0
-        return max(float((common[seen] / union[seen] - new_common[seen] / new_union[seen]).mean()), 0.0)
-
     def distortion(self, reference: Sequence["Tensor"], outputs: Sequence["Tensor"]) -> "Tensor":
         """The probability that moves, in thousands of pixels."""
         return moved_probability(reference[0], outputs[0], self.decode.axis, self.decode.probabilities) / 1000

@@ -94,8 +94,8 @@ class Preprocess(Stage):
     def run(self, execute: Execute, sample: Sample, trace: Trace) -> Tensors:
         rows, row_weights, columns, column_weights = self.tables(sample.size)
         # Only the pixels that are read are sent, so a photo of any size fits the program's shape range.
-        used_rows, rows = np.unique(rows, return_inverse=True)
-        used_columns, columns = np.unique(columns, return_inverse=True)
+        used_rows, used_columns = np.unique(rows), np.unique(columns)
+        rows, columns = np.searchsorted(used_rows, rows), np.searchsorted(used_columns, columns)
         image = sample.image.take(used_rows, 0).take(used_columns, 1).astype(np.float32)
         (tensor,) = execute(image, rows.astype(np.int32), row_weights, columns.astype(np.int32), column_weights)
         return {self.name: tensor}

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from parity.core.case import NmsSettings, PreprocessSettings
+from parity.core.detections import ANGLE, CLASS, X1, X2, Y1, Y2
 
 
 class Warp(nn.Module):
@@ -83,8 +84,37 @@ class Suppress(nn.Module):
         return kept, before
 
 
-class Unwarp(nn.Module):
-    """Corners from network pixels to source pixels, clipped to the image."""
+class SuppressOriented(nn.Module):
+    """For each of `rows`, whether one of `rivals` that ranks above it overlaps it. A row ends in its rank."""
 
-    def forward(self, boxes: Tensor, offset: Tensor, gain: Tensor, limit: Tensor) -> tuple[Tensor]:
-        return (torch.minimum(((boxes - offset) / gain).clamp(min=0), limit),)
+    def __init__(self, settings: NmsSettings) -> None:
+        super().__init__()
+        self.settings = settings
+
+    def forward(self, rows: Tensor, rivals: Tensor) -> tuple[Tensor]:
+        ours, theirs = [part[:, None] for part in _gaussian(rows)], _gaussian(rivals)
+        dx, dy = ours[0] - theirs[0], ours[1] - theirs[1]
+        xx, yy, xy = (ours[index] + theirs[index] for index in (2, 3, 4))
+        spread = (xx * yy - xy * xy).clamp(min=1e-12)
+        distance = (xx * dy * dy + yy * dx * dx - 2 * xy * dx * dy) / (4 * spread)
+        distance = distance + (spread / (4 * ours[5] * theirs[5]).clamp(min=1e-13)).log() / 2
+        overlap = 1 - (1 - (-distance.clamp(min=0)).exp()).sqrt()
+        beats = (overlap > self.settings.iou_threshold) & (rivals[:, -1] < rows[:, -1:])
+        if not self.settings.class_agnostic:
+            beats = beats & (rows[:, CLASS, None] == rivals[:, CLASS])
+        return (beats.float().amax(1),)
+
+
+def _gaussian(rows: Tensor) -> list[Tensor]:
+    """As `compare.overlaps` has it."""
+    x1, y1, x2, y2 = (rows[:, column] for column in (X1, Y1, X2, Y2))
+    along, across, cos, sin = (x2 - x1) ** 2 / 12, (y2 - y1) ** 2 / 12, rows[:, ANGLE].cos(), rows[:, ANGLE].sin()
+    covariance = along * cos**2 + across * sin**2, along * sin**2 + across * cos**2, (along - across) * cos * sin
+    return [(x1 + x2) / 2, (y1 + y2) / 2, *covariance, (along * across).sqrt()]
+
+
+class Unwarp(nn.Module):
+    """Points from network pixels to source pixels, clipped."""
+
+    def forward(self, points: Tensor, offset: Tensor, gain: Tensor, least: Tensor, limit: Tensor) -> tuple[Tensor]:
+        return (torch.minimum(torch.maximum((points - offset) / gain, least), limit),)

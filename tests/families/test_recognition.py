@@ -45,8 +45,10 @@ def maps(channels, *sides):
         (572, [(1, 2, 388, 388)], {"unet"}),
         (224, [(1, 1000)], {"classifier"}),
         (224, [(1, 1000, 1, 1)], {"classifier"}),
-        (640, [(1, 300, 6)], set()),
-        (640, [(1, 8400, 85)], set()),
+        (640, [(1, 300, 6)], {"yolov8", "yolo26"}),
+        (640, [(1, 8400, 85)], {"yolox"}),
+        (800, [(1, 100, 92), (1, 100, 4)], {"detr", "rt-detr"}),
+        ("240x320", [(1, 4420, 2), (1, 4420, 4)], set()),
         (640, [(1, 25200, 117), (1, 32, 160, 160)], set()),
     ],
 )
@@ -68,7 +70,9 @@ def untrained(design, **arguments):
     """Its normalisation has seen one batch, so that signals neither die nor explode, and some scores are high."""
     tasks = pytest.importorskip("ultralytics.nn.tasks")
     torch.manual_seed(0)
-    model = getattr(tasks, "PoseModel" if "pose" in design else "DetectionModel")(design, verbose=False, **arguments)
+    model = getattr(tasks, "PoseModel" if "pose" in design else "OBBModel" if "obb" in design else "DetectionModel")(
+        design, verbose=False, **arguments
+    )
     for layer in model.modules():
         if isinstance(layer, nn.BatchNorm2d):
             layer.momentum = 1
@@ -87,12 +91,10 @@ def test_yolo11_with_three_classes_and_a_wide_input(photos, tmp_path):
     assert len(results.class_names) == 3 and results.targets[0].agreement.counts["kept"]
 
 
-@pytest.mark.parametrize(("design", "message"), [("yolov10n.yaml", "end-to-end"), ("yolov8n-pose.yaml", "pose")])
-def test_heads_that_cannot_be_checked_are_refused(design, message, tmp_path):
-    model = untrained(design)
-    model.model[-1].end2end = message == "end-to-end"
-    with pytest.raises(InputError, match=message):
-        api.run("yolov8", weights=model, imgsz=128, limit=1, backend="torch", out=tmp_path)
+@pytest.mark.parametrize("task", ["pose", "obb"])
+def test_key_points_and_angles_do_not_pass_for_classes(task, tmp_path):
+    with pytest.raises(InputError, match=f"yolov8-{task}"):
+        api.run("yolov8", weights=untrained(f"yolov8n-{task}.yaml"), imgsz=128, limit=1, backend="torch", out=tmp_path)
 
 
 def test_ultralytics_own_object_is_the_same_reference(data, tmp_path):

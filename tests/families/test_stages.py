@@ -73,7 +73,6 @@ def test_box_and_mask_loss_are_apart():
     agreement = pipeline.agreement(trace, target)
     assert agreement.parts["boxes"].loss == 0 and agreement.parts["masks"].loss == 1 and agreement.loss == 1
     assert "boxes 0.0%; masks 100.0%" in pipeline.describe(agreement)
-    assert pipeline.expected_drop(pipeline.drop_terms(sample, trace, target)) > 0.5
 
 
 @pytest.mark.parametrize("axis", [1, 3])

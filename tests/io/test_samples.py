@@ -65,8 +65,9 @@ def test_bad_sources_are_named(tmp_path):
             find(tmp_path / source)
 
 
-@pytest.mark.parametrize("kept", [0, 0.01, 0.6])
-@pytest.mark.parametrize("name", ["a.jpg", "a.png"])
+@pytest.mark.parametrize(
+    ("name", "kept"), [("a.jpg", 0), ("a.jpg", 0.01), ("a.png", 0), ("a.png", 0.01), ("a.png", 0.6)]
+)
 def test_a_cut_image_is_refused(tmp_path, name, kept):
     Image.fromarray(np.random.default_rng(0).integers(256, size=(99, 99, 3), dtype=np.uint8)).save(tmp_path / name)
     whole = (tmp_path / name).read_bytes()

@@ -68,6 +68,6 @@ def test_a_model_with_stored_inputs(tmp_path, monkeypatch):
 
 def test_nothing_is_written_for_a_model_that_fits_no_family(tmp_path):
     torch.save(nn.Sequential(nn.Flatten(1, 2)), tmp_path / "odd.pt")
-    with pytest.raises(InputError, match=r"odd\.pt outputs.*\.npz"):
+    with pytest.raises(InputError, match=r"odd\.pt outputs.*--model custom"):
         api.init(tmp_path / "odd.pt", tmp_path / "odd.toml")
     assert not (tmp_path / "odd.toml").exists()

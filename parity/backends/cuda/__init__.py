@@ -16,7 +16,7 @@ def missing() -> str | None:
     if reason := gpu_missing():
         return reason
     if not (find_spec("cuda") and find_spec("cuda.core")):
-        return "cuda.core is not installed; pip install 'parity[cuda]'"
+        return "cuda.core is not installed; python -m parity.install cuda"
     return None
 
 

@@ -141,7 +141,7 @@ def _in_torchs_context(spec: str) -> Iterator[None]:
     try:
         from pycuda import driver
     except ImportError as error:
-        raise UnsupportedError(f"{spec} needs PyCUDA; pip install 'parity[pycuda]' ({one_line(error)})") from error
+        raise UnsupportedError(f"{spec} needs PyCUDA; python -m parity.install pycuda ({one_line(error)})") from error
     torch.cuda.synchronize()
     driver.init()
     context = driver.Device(torch.cuda.current_device()).retain_primary_context()

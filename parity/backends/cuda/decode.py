@@ -15,7 +15,7 @@ from parity.stages.decode import Decode
 from parity.stages.heads import Head
 
 _THREADS, _MOST_LEVELS = 128, 24
-_HEAD, _LEVEL = struct.Struct("<8i"), struct.Struct("<2q4i3f4x")
+_HEAD, _LEVEL = struct.Struct("<8i2fq"), struct.Struct("<2q4i3f4x")
 """As in `decode.cu`."""
 
 
@@ -55,8 +55,9 @@ def _layout(head: Head) -> tuple[Layout, int]:
 
 
 def _pack(table: Layout, anchors: int, tensors: list[torch.Tensor]) -> bytes:
-    kinds = table.formula, table.bins, table.objectness, table.logits, table.classes, table.extras
-    packed = _HEAD.pack(*kinds, anchors, len(table.levels))
+    kinds = table.formula, table.bins, table.objectness, table.scoring, table.classes, table.extras
+    scores = 0 if table.scores is None else tensors[table.scores].data_ptr()
+    packed = _HEAD.pack(*kinds, anchors, len(table.levels), *table.size[::-1], scores)
     for level in table.levels:
         tensor = tensors[level.output]
         place = tensor.data_ptr() + 4 * level.start, tensor.stride(0), level.anchors, level.anchor_step

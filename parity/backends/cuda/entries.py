@@ -7,7 +7,6 @@ from typing import TypeAlias
 
 import numpy as np
 
-from parity.core.detections import BASIC
 from parity.core.errors import UnsupportedError
 from parity.core.tensors import Array, Sample, Trace, first
 from parity.stages.base import Stage
@@ -102,7 +101,7 @@ def _nms(stage: Nms) -> Entry:
 @entry.register
 def _restore(stage: Restore) -> Entry:
     def call(sample: Sample, trace: Trace) -> Call:
-        rows = first(trace["nms"])[:, BASIC].astype(np.float32)
+        rows = stage.arguments(sample, trace)[0].astype(np.float32)
         return Call((rows, len(rows), *sample.size, *stage.preprocess.size, Output(rows.shape)), (len(rows),))
 
     return "const float* rows, int count, int height, int width, int input_height, int input_width, float* out", call

@@ -5,7 +5,9 @@ from enum import IntEnum
 from functools import singledispatch
 
 from parity.core.errors import UnsupportedError
-from parity.stages.heads import AnchorHead, DecodedHead, DistributionHead, Head, ObjectnessHead
+from parity.stages.function import SplitHead
+from parity.stages.heads import AnchorHead, CellHead, DecodedHead, DistributionHead, Head, ObjectnessHead
+from parity.stages.ranked_heads import QueryHead, RowsHead
 
 
 class Formula(IntEnum):
@@ -13,6 +15,15 @@ class Formula(IntEnum):
     YOLOV3 = 1
     YOLOV5 = 2
     DISTRIBUTION = 3
+    CORNERS = 4
+    YOLOX = 5
+
+
+class Scoring(IntEnum):
+    PROBABILITIES = 0
+    SIGMOID = 1
+    SOFTMAX = 2
+    LABELLED = 3
 
 
 @dataclass(frozen=True)
@@ -38,8 +49,12 @@ class Layout:
     levels: tuple[Level, ...]
     bins: int = 1
     objectness: bool = False
-    logits: bool = False
+    scoring: Scoring = Scoring.PROBABILITIES
     extras: int = 0
+    size: tuple[int, int] = (1, 1)
+    """The height and width that boxes are fractions of."""
+    scores: int | None = None
+    """The output that holds the scores, if the boxes' does not."""
 
 
 @singledispatch
@@ -72,7 +87,7 @@ def _anchored(head: AnchorHead) -> Layout:
         for box, size in enumerate(sizes):
             levels.append(Level(output, area, cell_step, value_step, box * box_step, width, stride, size))
     formula = Formula.YOLOV3 if head.formula == "exp" else Formula.YOLOV5
-    return Layout(formula, head.classes, tuple(levels), objectness=True, logits=True)
+    return Layout(formula, head.classes, tuple(levels), objectness=True, scoring=Scoring.SIGMOID)
 
 
 @layout.register
@@ -81,4 +96,36 @@ def _distributions(head: DistributionHead) -> Layout:
         Level(output, height * width, 1, height * width, 0, width, stride)
         for output, ((_, _, height, width), stride) in enumerate(zip(head.shapes, head.strides, strict=True))
     )
-    return Layout(Formula.DISTRIBUTION, head.classes, levels, head.bins, logits=True)
+    return Layout(Formula.DISTRIBUTION, head.classes, levels, head.bins, scoring=Scoring.SIGMOID)
+
+
+@layout.register
+def _cells(head: CellHead) -> Layout:
+    values, start, levels = head.shapes[0][2], 0, []
+    for (height, width), stride in zip(head.grids, head.strides, strict=True):
+        levels.append(Level(0, height * width, values, 1, start, width, stride))
+        start += height * width * values
+    return Layout(Formula.YOLOX, head.classes, tuple(levels), objectness=True)
+
+
+@layout.register
+def _rows(head: RowsHead) -> Layout:
+    formula, levels = (
+        Formula.CENTRE_SIZE if head.centred else Formula.CORNERS,
+        (Level(0, head.shapes[0][1], head.shapes[0][2], 1),),
+    )
+    return Layout(formula, head.classes, levels, scoring=Scoring.LABELLED, extras=head.extras, size=head.size)
+
+
+@layout.register
+def _queries(head: QueryHead) -> Layout:
+    scores = None if len(head.shapes) == 1 else int(head.boxes_first)
+    boxes = 0 if scores is None else 1 - scores
+    scoring = {"none": Scoring.PROBABILITIES, "sigmoid": Scoring.SIGMOID, "softmax": Scoring.SOFTMAX}[head.activation]
+    levels = (Level(boxes, head.shapes[boxes][1], head.shapes[boxes][2], 1),)
+    return Layout(Formula.CENTRE_SIZE, head.classes, levels, scoring=scoring, size=head.size, scores=scores)
+
+
+@layout.register
+def _split(head: SplitHead) -> Layout:
+    return Layout(Formula.CORNERS, head.classes, (Level(0, head.shapes[0][1], 4, 1),), scores=1)

@@ -11,6 +11,7 @@ from parity.backends.cuda import runtime
 from parity.backends.cuda.rows import Rows
 from parity.backends.cuda.upload import upload
 from parity.core.case import PreprocessSettings
+from parity.core.detections import PLAIN, Columns
 from parity.core.errors import InputError
 from parity.core.tensors import DeviceArray
 from parity.stages.geometry import Placement, place
@@ -40,16 +41,19 @@ def letterbox(images: Sequence[DeviceArray], stage: Preprocess) -> torch.Tensor:
     return out
 
 
-def restore(rows: Rows, placements: Sequence[Placement]) -> Rows:
-    """The first six columns, with corners in each source image's pixels and clipped to it."""
+def restore(rows: Rows, placements: Sequence[Placement], layout: Columns = PLAIN) -> Rows:
+    """The rows without mask coefficients, in each source image's pixels."""
     images, capacity, columns = rows.values.shape
     if len(placements) != images:
         raise InputError(f"{len(placements)} placements were given for {images} images")
-    out = runtime.empty(images, capacity, 6)
+    if columns < layout.width:
+        raise InputError(f"rows of {columns} columns lack some of this head's {layout.width}")
+    out = runtime.empty(images, capacity, layout.width)
     table = runtime.table(np.frombuffer(b"".join(map(pack_placement, placements)), np.uint8))
     launch = runtime.kernel("letterbox.cu", "restore")
-    grid = runtime.blocks(capacity * 6, _THREADS), images, 1
-    launch(grid, (_THREADS, 1, 1), rows.values, rows.counts, capacity, columns, table, out)
+    grid = runtime.blocks(capacity * layout.width, _THREADS), images, 1
+    kinds = layout.width, layout.point_values if layout.keypoints else 0, layout.angle
+    launch(grid, (_THREADS, 1, 1), rows.values, rows.counts, capacity, columns, table, out, *kinds)
     return Rows(out, rows.counts)
 
 

@@ -14,6 +14,7 @@ from parity.core.tensors import Sample, StageFunction, Tensors, Trace, first, to
 from parity.stages.base import Stage
 from parity.stages.classes import TopFive
 from parity.stages.decode import Decode
+from parity.stages.function import FunctionDecode
 from parity.stages.masks import Masks
 from parity.stages.nms import Nms
 from parity.stages.pixels import PixelClasses
@@ -38,14 +39,26 @@ def _decode(stage: Decode) -> StageFunction:
 
 
 @stage_function.register
+def _function_decode(stage: FunctionDecode) -> StageFunction:
+    def run(sample: Sample, trace: Trace) -> Tensors:
+        return {stage.name: decode(stage.head.decoded(list(trace["engine"].values())), stage.rest).to_host()[0]}
+
+    return run
+
+
+@stage_function.register
 def _nms(stage: Nms) -> StageFunction:
-    return lambda sample, trace: {stage.name: nms(_rows(trace["decode"]), stage.settings).to_host()[0]}
+    return lambda sample, trace: {stage.name: nms(_rows(trace["decode"]), stage.settings, stage.columns).to_host()[0]}
 
 
 @stage_function.register
 def _restore(stage: Restore) -> StageFunction:
     def run(sample: Sample, trace: Trace) -> Tensors:
-        return {stage.name: restore(_rows(trace["nms"]), [stage.preprocess.placement(sample.size)]).to_host()[0]}
+        return {
+            stage.name: restore(
+                _rows(trace["nms"]), [stage.preprocess.placement(sample.size)], stage.columns
+            ).to_host()[0]
+        }
 
     return run
 

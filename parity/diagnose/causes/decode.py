@@ -7,12 +7,15 @@ from typing import Any, Generic, TypeAlias, TypeVar
 
 import numpy as np
 
-from parity.core.detections import centre_and_size, from_centre
+from parity.core.detections import BOTTOM_RIGHT, TOP_LEFT, centre_and_size, from_centre
 from parity.core.tensors import Array
 from parity.diagnose.causes.base import Cause, Observation
 from parity.diagnose.causes.pool import Pool, Slack
 from parity.stages.decode import Decode
-from parity.stages.heads import AnchorHead, DistributionHead, Head, ObjectnessHead
+from parity.stages.distributions import distribution
+from parity.stages.function import FunctionHead
+from parity.stages.heads import AnchorHead, CellHead, DistributionHead, Head, ObjectnessHead
+from parity.stages.ranked_heads import QueryHead, RowsHead
 
 T = TypeVar("T")
 
@@ -52,12 +55,12 @@ class Outputs:
             self._done[way] = way.do(self)
         return self._done[way]
 
-    def dense(self, **changes: Any) -> tuple[Array, Array]:
+    def dense(self, **changes: Any) -> tuple[Array, Array, Array]:
         import torch
 
         if (key := repr(changes)) not in self._done:
-            boxes, scores, _ = replace(self.head, **changes).dense([torch.tensor(a) for a in self.tensors])
-            self._done[key] = boxes[0].numpy(), None if changes else scores[0].numpy()
+            boxes, scores, extras = replace(self.head, **changes).dense([torch.tensor(a) for a in self.tensors])
+            self._done[key] = boxes[0].numpy(), None if changes else scores[0].numpy(), extras[0].numpy()
         return self._done[key]
 
     def probabilities(self) -> Array:
@@ -80,7 +83,8 @@ class Outputs:
             else:
                 anchors = np.flatnonzero(scores.table.max(1) > max(floor, min(scores.threshold, lowest) / 8))
                 classes = scores.table[anchors].argmax(1)
-            rows = np.column_stack([np.zeros((len(anchors), 4)), scores.table[anchors, classes], classes])
+            angles = self.dense()[2][anchors, : int(self.head.columns.angle)]
+            rows = np.column_stack([np.zeros((len(anchors), 4)), scores.table[anchors, classes], classes, angles])
             optional = None if scores.gate is None else scores.gate[anchors] <= scores.threshold + slack.widest
             table = None if scores.multi_label else scores.table[anchors]
             self._done[key] = anchors, Pool(rows.astype(np.float32), table, scores.threshold, optional)
@@ -110,6 +114,8 @@ def walks(head: Head) -> Iterator[Walk]:
         cause = Cause(Decode.name, "output-layout", f"the {shape} output is walked as {other}", fix)
         return Way(lambda o: Outputs(o.stage, o.head, [do(a) for a in o.tensors]), (cause,))
 
+    if isinstance(head, FunctionHead):
+        return
     if len(shape) == 2:
         yield walk(shape[::-1], lambda a: a.reshape(1, a.shape[2], a.shape[1]).transpose(0, 2, 1))
         yield walk(f"{shape[::-1]} once too often", lambda a: a.transpose(0, 2, 1).reshape(a.shape))
@@ -151,7 +157,9 @@ def scorings(head: Head) -> Iterator[Way[Scores]]:
         yield way(Outputs.probabilities, _formula("objectness is read as class 0, as if this were YOLOv8", fix))
         for of_object, of_class in ((sigmoid, sigmoid), (sigmoid, np.asarray), (np.asarray, sigmoid)):
             yield way(lambda o, f=of_object, g=of_class: f((p := o.probabilities())[:, :1]) * g(p[:, 1:]), twice)  # type: ignore[misc]
-    elif head.classes > 1:
+    elif isinstance(head, QueryHead) and head.activation != "none":
+        yield from (way(table, causes) for table, causes in _query_scores(head))
+    elif head.classes > 1 and not isinstance(head, RowsHead):
         fix = "This head has no objectness: the class scores follow the box, and the best of them is the score."
         causes = _formula("class 0 is read as an objectness, as if this were YOLOv5", fix)
         yield (invented := way(lambda o: o.dense()[1][:, 1:] * o.dense()[1][:, :1], causes))
@@ -168,6 +176,22 @@ def scorings(head: Head) -> Iterator[Way[Scores]]:
     yield Way(lambda o: replace(o(RIGHT_SCORES), multi_label=not o.stage.settings.multi_label), causes)
 
 
+def _query_scores(head: QueryHead) -> Iterator[tuple[Callable[[Outputs], Array], tuple[Cause, ...]]]:
+    def logits(outputs: Outputs) -> Array:
+        return head.parts(outputs.tensors)["scores"][0]
+
+    fix = "Apply a sigmoid to each logit."
+    if head.activation == "softmax":
+        fix = "Apply a softmax over all the logits, and only then leave out the last, which stands for no object."
+        yield lambda o: distribution(logits(o), 1, False), _formula("the class for no object is kept as a class", fix)
+        words = "the class for no object is left out before the softmax"
+        yield lambda o: distribution(logits(o)[:, :-1], 1, False), _formula(words, fix)
+        yield lambda o: sigmoid(logits(o)[:, :-1]), _formula("a sigmoid stands in for the softmax", fix)
+    else:
+        yield lambda o: distribution(logits(o), 1, False), _formula("a softmax stands in for the sigmoid", fix)
+    yield lambda o: logits(o)[:, : head.classes], _formula("scores are logits", fix)
+
+
 def _objectness_alone(probabilities: Array) -> Array:
     classes = probabilities[:, 1:]
     return (classes == classes.max(1, keepdims=True)) * probabilities[:, :1]
@@ -175,6 +199,17 @@ def _objectness_alone(probabilities: Array) -> Array:
 
 def boxings(head: Head) -> Iterator[Way[Array]]:
     yield RIGHT_BOXES
+    if isinstance(head, QueryHead | RowsHead) and head.size != (1, 1):
+        fix = "Multiply x by the input's width, and y by its height."
+        yield Way(lambda o: o.dense(size=(1, 1))[0], _formula("boxes are left as fractions of the input's sides", fix))
+        if (swapped := head.size[::-1]) != head.size:
+            yield Way(lambda o: o.dense(size=swapped)[0], _formula("the input's width and height are swapped", fix))
+    if isinstance(head, CellHead):
+        fix = "The centre is (cell + t) times the stride, and the size is exp(t) times the stride."
+        halves = np.repeat(head.strides, np.prod(head.grids, 1))[:, None] / 2
+        yield Way(lambda o: o.dense()[0] + halves, _formula("centres are taken from each cell's middle", fix))
+        undecoded = _formula("boxes are read as pixels, but they are still relative to their cells", fix)
+        yield Way(lambda o: from_centre(o.tensors[0][0, :, TOP_LEFT], o.tensors[0][0, :, BOTTOM_RIGHT]), undecoded)
     if isinstance(head, DistributionHead):
         causes = _formula("distances are taken from each cell's corner", "Add 0.5 to the cell's column and row.")
         yield Way(lambda o: o.dense()[0] - np.take(head.strides, levels_of(o.head)[0])[:, None] / 2, causes)

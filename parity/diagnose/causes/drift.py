@@ -9,6 +9,7 @@ from itertools import product
 import numpy as np
 
 from parity.compare.detections import SAME_OBJECT_IOU, Matches, iou, match
+from parity.compare.overlaps import long_side_first
 from parity.core.detections import AFTER_BOX, BASIC, BOX, CLASS, SCORE
 from parity.core.tensors import Array, first
 from parity.core.words import some
@@ -60,7 +61,10 @@ class Drift:
         assert isinstance(pipeline, DetectionPipeline) and isinstance(nms, Nms)
         restored = self.stage == Restore.name
         sides = seen.given[Nms.name if restored else self.stage], seen.actual
-        wanted, got = (by_score(first(side)[:, BASIC].astype(np.float32))[:_MOST_ROWS] for side in sides)
+        wanted, got = (
+            by_score(long_side_first(first(side).astype(np.float32), nms.columns)[:, BASIC])[:_MOST_ROWS]
+            for side in sides
+        )
         if self.stage == Decode.name:  # An object counts once, however many anchors see it.
             wanted, got = greedy(wanted, nms.settings), greedy(got, nms.settings)
         full = [rows[-1, SCORE] for rows in (wanted, got) if len(rows) >= nms.settings.max_detections]

@@ -5,17 +5,34 @@ each other candidate past it. So each rule has a range of thresholds that fit, f
 noise cannot set off a chain of differences.
 """
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from itertools import product
 from typing import NamedTuple
 
+import cv2
 import numpy as np
 
 from parity.compare.detections import iou
+from parity.compare.overlaps import prob_iou
 from parity.core.case import NmsSettings
-from parity.core.detections import BOTTOM_RIGHT, CLASS, EXTRAS, SCORE, TOP_LEFT, X1, X2, Y1, Y2
+from parity.core.detections import (
+    ANGLE,
+    BOTTOM_RIGHT,
+    CLASS,
+    EXTRAS,
+    PLAIN,
+    SCORE,
+    TOP_LEFT,
+    X1,
+    X2,
+    Y1,
+    Y2,
+    Columns,
+    centre_and_size,
+)
 from parity.core.tensors import Array
 from parity.diagnose.causes import odds, offsets
 from parity.diagnose.causes.base import Cause
@@ -78,6 +95,32 @@ class _Measure(NamedTuple):
     """It keeps classes apart by itself, so all boxes are compared."""
 
 
+def _polygon_iou(a: Array, b: Array) -> Array:
+    """The exact overlap of oriented boxes, `[N,1]` against `[M]`."""
+    shapes = [
+        [
+            (centre, size, math.degrees(angle))
+            for centre, size, angle in zip(
+                *(part.tolist() for part in (*centre_and_size(rows), rows[:, ANGLE])), strict=True
+            )
+        ]
+        for rows in (a[:, 0], b)
+    ]
+    found = np.zeros((len(a), len(b)))
+    for i, j in zip(*np.nonzero(prob_iou(a, b) > 0.05), strict=True):
+        _, points = cv2.rotatedRectangleIntersection(one := shapes[0][i], other := shapes[1][j])
+        shared = 0.0 if points is None else cv2.contourArea(cv2.convexHull(points))
+        found[i, j] = shared / max(math.prod(one[1]) + math.prod(other[1]) - shared, 1e-30)
+    return found
+
+
+def _oriented_measures() -> Iterator[_Measure]:
+    yield _Measure(prob_iou)
+    fix = "Measure the overlap by ProbIoU, as Ultralytics does: one minus the Hellinger distance of two Gaussians."
+    for words, overlap in (("ignores the angle", iou), ("is that of the exact polygons", _polygon_iou)):
+        yield _Measure(overlap, (Cause(Nms.name, "iou-formula", f"the overlap {words}", fix),), 0.2)
+
+
 def _measures() -> Iterator[_Measure]:
     fix = "Use max(0, width) * max(0, height) for the intersection, divide by the union, and add 1 to no side."
     plus, unclamped = (
@@ -119,7 +162,15 @@ class _Tail(NamedTuple):
 class Selection:
     """`settings` is `None` if no NMS lies between the pool and the rows. `stage` is where the pool was taken in."""
 
-    def __init__(self, choices: Sequence[Choice], settings: NmsSettings | None, slack: Slack, stage: str) -> None:
+    def __init__(
+        self,
+        choices: Sequence[Choice],
+        settings: NmsSettings | None,
+        slack: Slack,
+        stage: str,
+        columns: Columns = PLAIN,
+    ) -> None:
+        self.oriented = columns.angle
         self.choices, self.settings, self.stage = choices, settings, stage
         noise = max((choice.noise for choice in choices if len(choice.kept)), default=slack.score)
         self.hair, self.iou_hair = SCORE_TOLERANCE, IOU_TOLERANCE
@@ -137,7 +188,9 @@ class Selection:
             return False
         if self.settings is None:
             return all(excused.all() for excused in tail.excused)
-        low, high = self._range(self._overlaps(iou, self.settings.class_agnostic, tail), tail)
+        low, high = self._range(
+            self._overlaps(prob_iou if self.oriented else iou, self.settings.class_agnostic, tail), tail
+        )
         return low <= self.settings.iou_threshold < high
 
     def explain(self) -> list[Cause] | None:
@@ -166,7 +219,7 @@ class Selection:
         words = "boxes suppress only their own class" if agnostic else "boxes of different classes suppress each other"
         fix = "Compare boxes whatever their class." if agnostic else "Compare only boxes of the same class."
         mixed, best = (Cause(Nms.name, "class-agnostic", words, fix),), 0.0
-        for measure, other in product(_measures(), (False, True)):
+        for measure, other in product(_oriented_measures() if self.oriented else _measures(), (False, True)):
             prior, rare = measure.odds * (0.1 if other else 1), measure.odds < odds.RARE
             if prior < best / 100 or (measure.across and (other or agnostic)):
                 continue
@@ -214,8 +267,18 @@ class Selection:
             if not agnostic:
                 rivals &= np.isfinite(choice.pool.score_as(index[:, None], kept[:, CLASS], self.hair))
             most[~excused] = np.where(rivals, overlap(rows[:, None], kept), -1).max(1, initial=-1)
+            if self.oriented and overlap is prob_iou:  # Ultralytics lets a suppressed box suppress others too.
+                most[~excused] = np.maximum(most[~excused], self._among_dropped(rows, agnostic))
             found.append((float(np.triu(among + 1, 1).max(initial=0)) - 1, most))
         return found
+
+    def _among_dropped(self, rows: Array, agnostic: bool) -> Array:
+        most, others = np.full(len(rows), -1.0), np.argsort(-rows[:, SCORE])[:_MOST_KEPT]
+        for own in np.array_split(np.arange(len(rows)), len(rows) // 256 + 1):
+            rivals = (rows[others, SCORE] >= rows[own, SCORE, None] - self.hair) & (others != own[:, None])
+            rivals &= agnostic | (rows[others, CLASS] == rows[own, CLASS, None])
+            most[own] = np.where(rivals, prob_iou(rows[own, None], rows[others]), -1).max(1, initial=-1)
+        return most
 
     def _range(self, overlaps: list[tuple[float, Array]], tail: _Tail) -> tuple[float, float]:
         low = max(among for among, _ in overlaps)
@@ -287,4 +350,7 @@ def _cap_cause(stage: str, words: str, cap: int, limit: float) -> Cause:
 def _threshold_cause(low: float, high: float, wanted: float) -> Cause:
     message = f"the IoU threshold lies between {low:.2f} and {high:.2f}, where it should be {wanted:g}"
     fix = f"Suppress above an IoU of {wanted:g}, or set iou_threshold under [nms] to yours."
+    if wanted >= 1:
+        message = f"boxes are suppressed above an IoU between {low:.2f} and {high:.2f}, but this model needs no NMS"
+        fix = "Remove the NMS, or set iou_threshold under [nms] to yours."
     return Cause(Nms.name, "iou-threshold", message, fix, {"range": [low, high]})

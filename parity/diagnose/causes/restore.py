@@ -25,10 +25,11 @@ class Inverse:
     limit: Array | None
     causes: tuple[Cause, ...] = ()
     tolerance: float = TOLERANCE_NETWORK_PIXELS
+    clips: bool = True
 
     def __call__(self, boxes: Array) -> Array:
         restored = (boxes[:, BOX] - self.offset) / self.gain
-        return restored if self.limit is None else np.clip(restored, 0, self.limit)
+        return restored if self.limit is None or not self.clips else np.clip(restored, 0, self.limit)
 
     def leeway(self, rows: Array) -> Array:
         """Whole pixels are no fault, nor is clipping to the last. A cv::Rect truncates both corner and size."""
@@ -47,7 +48,14 @@ def applied(seen: Observation) -> Placement:
 def right_inverses(seen: Observation) -> list[Inverse]:
     """Of the geometry that the target applied, and of the reference's: mending the first makes the second right."""
     placements = applied(seen), seen.pipeline.before.placement(seen.sample.size)  # type: ignore[attr-defined]
-    return [Inverse(*by_corner(placement)) for placement in dict.fromkeys(placements)]
+    stage = seen.pipeline.stages[Restore.name]
+    assert isinstance(stage, Restore)
+    ways = [False] if stage.columns.angle else [True] if stage.must_clip else [True, False]
+    return [
+        replace(Inverse(*by_corner(placement)), clips=clips)
+        for placement in dict.fromkeys(placements)
+        for clips in ways
+    ]
 
 
 def sound_inverses(seen: Observation) -> list[Inverse]:
@@ -77,7 +85,8 @@ def inverses(seen: Observation, pool: Pool, rows: Array, slack: Slack) -> Iterat
         found.append(inverse)
         yield inverse
     unclipped = Cause(Restore.name, "unknown", "boxes are not clipped to the image", "Clip each corner to the image.")
-    yield from (replace(inverse, limit=None, causes=(*inverse.causes, unclipped)) for inverse in found)
+    noted = (unclipped,) * all(inverse.clips for inverse in right_inverses(seen))
+    yield from (replace(inverse, limit=None, causes=inverse.causes + noted) for inverse in found)
 
 
 def _shifted(seen: Observation, right: Inverse, pool: Pool, rows: Array, slack: Slack) -> Iterator[Inverse]:
@@ -91,7 +100,8 @@ def _shifted(seen: Observation, right: Inverse, pool: Pool, rows: Array, slack: 
         fitted = {"image": seen.sample.name, "offset": offset[:2].tolist(), "applied": right.offset[:2].tolist()}
         # An offset that is hardly larger than what it leaves over would be absorbing some other slight fault.
         tolerance = right.tolerance if more else min(right.tolerance, float(np.abs(offset - right.offset).max()) / 6)
-        return Inverse(offset, gain, right.limit, (Cause(Restore.name, "pad-offset", message, fix, fitted),), tolerance)
+        cause = Cause(Restore.name, "pad-offset", message, fix, fitted)
+        return Inverse(offset, gain, right.limit, (cause,), tolerance, right.clips)
 
     spare = canvas - right.limit * right.gain
     for offset in (0 * spare, spare / 2, spare, right.offset[::-1], -right.offset):

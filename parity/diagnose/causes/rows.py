@@ -11,7 +11,8 @@ from itertools import chain
 
 import numpy as np
 
-from parity.core.detections import AFTER_BOX, BASIC, BOTTOM_RIGHT, BOX, SCORE, TOP_LEFT
+from parity.compare.overlaps import long_side_first
+from parity.core.detections import AFTER_BOX, BASIC_WIDTH, BOTTOM_RIGHT, BOX, CLASS, SCORE, TOP_LEFT
 from parity.core.tensors import Array, first
 from parity.diagnose.causes import decode
 from parity.diagnose.causes.anchors import fitted_boxings
@@ -42,8 +43,19 @@ class _Values:
 
 class _Image:
     def __init__(self, seen: Observation, rows: Array, span: Sequence[str], slack: Slack) -> None:
-        self.seen, self.rows, self.span, self.slack = seen, by_score(rows[:, BASIC].astype(np.float32)), span, slack
+        nms = seen.pipeline.stages[Nms.name]
+        assert isinstance(nms, Nms)
+        self.seen, self.span, self.slack, self.nms = seen, span, slack, nms
+        self.rows = by_score(self._boxes(rows))
         self.lowest = float(np.nan_to_num(self.rows[:, SCORE]).min(initial=np.inf))
+
+    def _boxes(self, rows: Array) -> Array:
+        """The columns that NMS reads."""
+        return rows[:, : BASIC_WIDTH + self.nms.columns.angle].astype(np.float32)
+
+    def _twins(self, rows: Array, pool: Pool, own: Array, gain: float = 1.0) -> Twins | None:
+        rows, candidates = (long_side_first(side, self.nms.columns) for side in (rows, pool.rows))
+        return find_twins(rows, replace(pool, rows=candidates), own, self.slack, gain)
 
     @cached_property
     def outputs(self) -> Outputs:
@@ -52,7 +64,7 @@ class _Image:
     def pool(self, values: _Values) -> Pool:
         if "decode" in self.span:
             return self.outputs(values.walk).pool(values.scoring, values.boxing, self.lowest, self.slack)
-        return Pool(first(self.seen.given["decode" if "nms" in self.span else "nms"])[:, BASIC].astype(np.float32))
+        return Pool(self._boxes(first(self.seen.given["decode" if "nms" in self.span else "nms"])))
 
     def trace(
         self, values: _Values, count: int | None = None, strict: bool = False
@@ -66,14 +78,14 @@ class _Image:
         if values.misread and not values.last:
             pool = pool.with_boxes(values.misread.apply(pool.rows))
         if "restore" not in self.span:
-            twins = find_twins(rows, pool, leeway(rows), self.slack)
+            twins = self._twins(rows, pool, leeway(rows))
             return (twins, ()) if twins else None
         for inverse in (
             right_inverses(self.seen) if strict or values.last else inverses(self.seen, pool, rows, self.slack)
         ):
             boxes = values.misread.apply(inverse(pool.rows)) if values.misread and values.last else inverse(pool.rows)
             gain = float(inverse.gain.min())
-            if twins := find_twins(rows, pool.with_boxes(boxes), inverse.leeway(rows), self.slack, gain):
+            if twins := self._twins(rows, pool.with_boxes(boxes), inverse.leeway(rows), gain):
                 return twins, inverse.causes
         return None
 
@@ -98,10 +110,9 @@ def _selection(images: Sequence[_Image], values: _Values, twins: Sequence[Twins]
         pool = image.pool(values)
         pool = pool.with_boxes(values.misread.apply(pool.rows)) if misread and values.misread else pool
         choices.append(Choice.of(pool, found, image.rows))
-    nms = images[0].seen.pipeline.stages[Nms.name]
-    assert isinstance(nms, Nms)
+    nms = images[0].nms
     stage = next(name for name in span if name in _BOX_STAGES)
-    return Selection(choices, nms.settings if Nms.name in span else None, images[0].slack, stage)
+    return Selection(choices, nms.settings if Nms.name in span else None, images[0].slack, stage, nms.columns)
 
 
 def agrees(seen: Observation, span: Sequence[str], slack: Slack) -> bool:
@@ -159,7 +170,10 @@ def _readings(seen: Sequence[Observation], stage: str) -> Iterator[tuple[Callabl
         yield halves, [dtype_cause(stage, "float16 read as float32")]
     fix = "Write each row as x1, y1, x2, y2, score, class."
     for words, order in (("box, class, score", [0, 1, 2, 3, 5, 4]), ("class, score, box", [2, 3, 4, 5, 1, 0])):
-        if all((first(one.actual)[:, order[5]] % 1 == 0).all() for one in seen):
+        order += range(BASIC_WIDTH, first(seen[0].actual).shape[1])
+        if all(first(one.actual).shape[1] == len(order) for one in seen) and all(
+            (first(one.actual)[:, order[CLASS]] % 1 == 0).all() for one in seen
+        ):
             cause = Cause(stage, "output-layout", f"the columns are {words}", fix)
             yield lambda one, order=order: first(one.actual)[:, order], [cause]  # type: ignore[misc]
 
@@ -256,6 +270,8 @@ def distance(seen: Observation, span: Sequence[str], slack: Slack) -> float:
         rows, pool = np.nan_to_num(image.rows[:40]), image.pool(_Values())
         if not len(rows) or not len(pool.rows):
             return 0.3 * bool(len(rows))
+        rows, candidates = (long_side_first(side, image.nms.columns) for side in (rows, pool.rows))
+        pool = replace(pool, rows=candidates)
         gaps, apart = pool.alike(rows, 0.3), []
         for inverse in right_inverses(seen) if "restore" in span else [None]:
             boxes, own = (inverse(pool.rows), inverse.leeway(rows)) if inverse else (pool.rows[:, BOX], leeway(rows))

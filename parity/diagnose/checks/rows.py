@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from parity.core.tensors import Tensors, first
-from parity.diagnose.causes import rows
+from parity.diagnose.causes import geometry, rows
 from parity.diagnose.causes.base import Cause, Observation
 from parity.diagnose.causes.drift import Drift
 from parity.diagnose.causes.pool import COARSE, EXACT, Slack
@@ -31,7 +31,10 @@ class RowsCheck(CauseCheck):
         """Images that only the long tail of noise would explain. A few of them are no evidence."""
 
     def _excuses(self, seen: Observation) -> bool:
-        return self._open and rows.agrees(seen, self.span, self.slack)
+        return self._open and self._agrees(seen, self.slack)
+
+    def _agrees(self, seen: Observation, slack: Slack) -> bool:
+        return rows.agrees(seen, self.span, slack) and geometry.agrees(seen, self.span, slack)
 
     def _repeats(self, before: Tensors, seen: Observation) -> bool:
         return super()._repeats(before, seen) or not compare_rows(first(before), first(seen.actual)).problem
@@ -41,7 +44,7 @@ class RowsCheck(CauseCheck):
             self._drift.add(seen)
         if not comparison.problem:
             self._right.offer(len(first(seen.actual)), lambda: seen)
-        elif self.slack and rows.agrees(seen, self.span, self.slack.at_worst):
+        elif self.slack and self._agrees(seen, self.slack.at_worst):
             self._doubtful[seen.sample.name] = seen if len(self._doubtful) < HELD else None
         else:
             super()._keep(seen, comparison)
@@ -57,6 +60,18 @@ class RowsCheck(CauseCheck):
             seen = traceable if len(traceable) >= 0.75 * len(seen) else seen
             loose = rows.explain_rows(seen, self.span, slack.at_worst)
             causes = loose if loose and len(loose) <= 1 + all(c.name in OF_CHOICE for c in loose) else causes
+        if causes is not None and all(cause.name in OF_CHOICE for cause in causes):
+            own = geometry.explain_geometry([*self._wrong.items, *self._right.items], self.span, slack)
+            if own is None:
+                # The stage is a guess where several were not dumped; these values pass through NMS untouched.
+                likeliest = self.span[-1] if self.span[-1] == Restore.name else None
+                return [
+                    unknown_cause(
+                        self.span, f"its boxes are right, but not what follows them; {self.result().summary}", likeliest
+                    )
+                ]
+            # A wrong angle changes the overlaps too.
+            causes = own + [cause for cause in causes if not (own and own[0].name == "angle-convention")]
         if slack and causes and not any(cause.explains for cause in causes):
             # A choice that no rule explains is the mark of scores that were changed before it.
             earlier = self._drift.suspect(self.span) == self.span[0]

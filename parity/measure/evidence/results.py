@@ -1,12 +1,14 @@
 """Both sides' final results in a form that can be drawn over a photo, for each kind of pipeline."""
 
 from functools import singledispatch
+from itertools import pairwise
 
 import cv2
 import numpy as np
 
 from parity.compare.detections import MOVED_IOU, Matches, match
-from parity.core.detections import BASIC, SCORE
+from parity.compare.overlaps import oks
+from parity.core.detections import BASIC, SCORE, Columns, Detections
 from parity.core.evidence import Box, ClassMaps, ClassShare, Detection, Photo
 from parity.core.tensors import Array, Sample, Trace, first
 from parity.measure.evidence.pictures import PHOTO_SIDE, png, shrink
@@ -23,6 +25,8 @@ MOST_DETECTIONS = 60
 _MOST_PATHS, _MOST_POINTS, _MOST_CLASSES = 8, 160, 12
 _COLOURS = "#56b4e9", "#e69f00", "#009e73", "#f0e442", "#cc79a7", "#0072b2", "#d55e00", "#999999"
 """Okabe and Ito's, which the colour-blind can tell apart. The rarest classes share the last."""
+_COCO_CHAINS = (15, 13, 11, 12, 14, 16), (9, 7, 5, 6, 8, 10), (11, 5, 3, 1, 0, 2, 4, 6, 12), (1, 2)
+_COCO_SKELETON = [pair for chain in _COCO_CHAINS for pair in pairwise(chain)]
 
 Row = int | None
 Found = tuple[Detection, Row, Row]
@@ -36,7 +40,11 @@ def annotate(pipeline: Pipeline, photo: Photo, sample: Sample, right: Trace, act
 
 @annotate.register
 def _boxes(pipeline: DetectionPipeline, photo: Photo, sample: Sample, right: Trace, actual: Trace) -> None:
-    _keep(photo, match(first(right["restore"]), first(actual["restore"])))
+    matches = pipeline.matches(right, actual)
+    photo.skeleton = _COCO_SKELETON if pipeline.columns.keypoints == 17 else []
+    for found, i, j in _keep(photo, matches):
+        if pipeline.columns.keypoints and i is not None and j is not None:
+            found.oks = round(float(oks(matches.reference[i], matches.actual[j], pipeline.columns)), 3)
 
 
 @annotate.register
@@ -107,7 +115,11 @@ def _keep(photo: Photo, matches: Matches) -> list[Found]:
     rows += [("lost", row, None) for row in lost] + [("new", None, row) for row in new]
     rows.sort(key=lambda row: (row[0] == "kept", -(got[row[2], SCORE] if row[1] is None else wanted[row[1], SCORE])))
     kept = [
-        (Detection(change=change, reference=_box(wanted, i), actual=_box(got, j)), i, j)
+        (
+            Detection(change=change, reference=_box(wanted, i, matches.columns), actual=_box(got, j, matches.columns)),
+            i,
+            j,
+        )
         for change, i, j in rows[:MOST_DETECTIONS]
     ]
     photo.detections = [found for found, _, _ in kept]
@@ -115,12 +127,19 @@ def _keep(photo: Photo, matches: Matches) -> list[Found]:
     return kept
 
 
-def _box(rows: Array, index: Row) -> Box | None:
+def _box(rows: Array, index: Row, columns: Columns) -> Box | None:
     if index is None:
         return None
     x1, y1, x2, y2, score, label = rows[index, BASIC].tolist()
     corners = round(x1, 1), round(y1, 1), round(x2, 1), round(y2, 1)
-    return Box(corners=corners, score=round(score, 4), label=int(np.clip(label, -1, 2**31)))
+    box, found = (
+        Box(corners=corners, score=round(score, 4), label=int(np.clip(label, -1, 2**31))),
+        Detections(rows[index], columns),
+    )
+    box.angle = round(float(found.angles), 4) if columns.angle else None
+    for x, y, *visibility in found.keypoints[:_MOST_POINTS].tolist():
+        box.keypoints.append((round(x, 1), round(y, 1), round(visibility[0], 2) if visibility else 1.0))
+    return box
 
 
 def _masks_by_row(trace: Trace, placement: Placement) -> dict[Row, Array]:

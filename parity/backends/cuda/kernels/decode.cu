@@ -12,7 +12,17 @@ enum Formula {
   CENTRE_SIZE,  // Already in pixels.
   YOLOV3,       // Logits of the offset in the cell; logarithms of the size over the anchor's.
   YOLOV5,       // Logits, stretched to twice the cell and four times the anchor.
-  DISTRIBUTION  // For each side, logits over `bins` distances from the cell's centre.
+  DISTRIBUTION, // For each side, logits over `bins` distances from the cell's centre.
+  CORNERS,      // x1, y1, x2, y2.
+  YOLOX         // The offset from the cell's corner; logarithms of the size in cells.
+};
+
+// How an anchor's values give its scores.
+enum Scoring {
+  PROBABILITIES,
+  SIGMOID,
+  SOFTMAX,  // Over the classes and one more, which stands for no object.
+  LABELLED  // One score, and then the class that has it.
 };
 
 // A run of anchors that lie at equal steps in one output. Steps count floats.
@@ -27,8 +37,10 @@ struct Level {
 
 // An anchor's values are its box, its objectness if any, its class scores, then its extras.
 struct Head {
-  int formula, bins, objectness, logits, classes, extras;
+  int formula, bins, objectness, scoring, classes, extras;
   int anchors, level_count;
+  float scale_x, scale_y;  // Of the boxes.
+  const float* scores;     // If not null, they lie apart from the boxes: [images, anchors, classes].
   Level levels[MOST_LEVELS];
 };
 
@@ -36,19 +48,35 @@ struct Anchor {
   const Head& head;
   const Level* level;
   const float* values;
+  const float* scores;
+  long long score_step;
   int cell, first_score;
-  float objectness;
+  float objectness, peak = 0, total = 0;
 
   __device__ Anchor(const Head& head, int index) : head(head), level(head.levels), cell(index) {
     for (; cell >= level->anchors; ++level) cell -= level->anchors;
     values = level->values + blockIdx.y * level->image_step + (long long)cell * level->anchor_step;
     first_score = 4 * head.bins + head.objectness;
     objectness = head.objectness ? probability(value(first_score - 1)) : 1.0f;
+    const int width = head.classes + (head.scoring == SOFTMAX);
+    score_step = head.scores ? 1 : level->value_step;
+    scores = head.scores ? head.scores + ((long long)blockIdx.y * head.anchors + index) * width
+                         : values + first_score * score_step;
+    if (head.scoring == SOFTMAX) {
+      peak = scores[0];
+      for (int label = 1; label < width; ++label) peak = maximum(peak, scores[label * score_step]);
+      for (int label = 0; label < width; ++label) total += expf(scores[label * score_step] - peak);
+    }
   }
 
   __device__ float value(int index) const { return values[(long long)index * level->value_step]; }
-  __device__ float probability(float x) const { return head.logits ? sigmoid(x) : x; }
-  __device__ float score(int label) const { return probability(value(first_score + label)) * objectness; }
+  __device__ float probability(float x) const { return head.scoring == SIGMOID ? sigmoid(x) : x; }
+
+  __device__ float score(int label) const {
+    if (head.scoring == LABELLED) return fabsf(scores[score_step] - label) < 0.5f ? scores[0] : scores[0] * 0;
+    const float x = scores[label * score_step];
+    return head.scoring == SOFTMAX ? expf(x - peak) / total : probability(x) * objectness;
+  }
 
   // The first of the best classes. A NaN among the scores makes the best score NaN, which passes no threshold.
   __device__ int best_class(float& best) const {
@@ -84,6 +112,12 @@ struct Anchor {
       high = (position + 0.5f + distance(axis + 2)) * level->stride;
       return;
     }
+    const float scale = axis ? head.scale_y : head.scale_x;
+    if (head.formula == CORNERS) {
+      low = value(axis) * scale;
+      high = value(axis + 2) * scale;
+      return;
+    }
     float centre = value(axis), size = value(axis + 2);
     if (head.formula == YOLOV3) {
       centre = (sigmoid(centre) + position) * level->stride;
@@ -92,9 +126,12 @@ struct Anchor {
       centre = (sigmoid(centre) * 2 - 0.5f + position) * level->stride;
       size = sigmoid(size) * 2;
       size = size * size * prior;
+    } else if (head.formula == YOLOX) {
+      centre = (centre + position) * level->stride;
+      size = expf(size) * level->stride;
     }
-    low = centre - size / 2;
-    high = centre + size / 2;
+    low = (centre - size / 2) * scale;
+    high = (centre + size / 2) * scale;
   }
 
   __device__ void write(float* row, float score, int label) const {
@@ -102,7 +139,8 @@ struct Anchor {
     edges(1, row[1], row[3]);
     row[4] = score;
     row[5] = label;
-    for (int extra = 0; extra < head.extras; ++extra) row[6 + extra] = value(first_score + head.classes + extra);
+    const int first_extra = first_score + (head.scoring == LABELLED ? 2 : head.classes);
+    for (int extra = 0; extra < head.extras; ++extra) row[6 + extra] = value(first_extra + extra);
   }
 };
 

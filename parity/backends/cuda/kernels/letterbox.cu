@@ -149,18 +149,21 @@ extern "C" __global__ void letterbox(const Image* images, Settings settings, flo
   }
 }
 
-// Rows of `columns` values become rows of six, with corners in source pixels, clipped to the image.
-// One thread for each value; blockIdx.y is the image.
+// Rows of `columns` values become rows of `width`, with corners and key points in source pixels, clipped to the image.
+// An oriented box is not clipped. `point_values` is 0 without key points. One thread for each value; blockIdx.y is the
+// image.
 extern "C" __global__ void restore(const float* rows, const int* counts, int capacity, int columns,
-                                   const Placement* placements, float* out) {
-  const int index = blockIdx.x * blockDim.x + threadIdx.x, column = index % 6;
-  if (index / 6 >= counts[blockIdx.y]) return;
-  const long long row = (long long)blockIdx.y * capacity + index / 6;
+                                   const Placement* placements, float* out, int width, int point_values, int oriented) {
+  const int index = blockIdx.x * blockDim.x + threadIdx.x, column = index % width;
+  if (index / width >= counts[blockIdx.y]) return;
+  const long long row = (long long)blockIdx.y * capacity + index / width;
   float value = rows[row * columns + column];
-  if (column < 4) {
-    const Axis axis = column % 2 ? placements[blockIdx.y].y : placements[blockIdx.y].x;
+  const int kind = column < 4 ? column % 2 : column >= 6 && point_values ? (column - 6) % point_values : 2;
+  if (kind < 2) {
+    const Axis axis = kind ? placements[blockIdx.y].y : placements[blockIdx.y].x;
     const float gain = (double)axis.resized / axis.source;
-    value = minimum(maximum((value - axis.offset) / gain, 0), axis.source);
+    value = (value - axis.offset) / gain;
+    if (!oriented) value = minimum(maximum(value, 0), axis.source);
   }
-  out[row * 6 + column] = value;
+  out[row * width + column] = value;
 }

@@ -90,3 +90,57 @@ suppress(const float* rows, const int* counts, int capacity, int columns, const 
   }
   if (threadIdx.x == 0) kept_counts[blockIdx.x] = total;
 }
+
+// An oriented box as a Gaussian: its mean, its covariance, and the root of that matrix's determinant.
+struct Gaussian {
+  float x, y, xx, yy, xy, root, label;
+};
+
+__device__ inline Gaussian read_gaussian(const float* row) {
+  const float width = row[2] - row[0], height = row[3] - row[1], c = cosf(row[6]), s = sinf(row[6]);
+  const float along = width * width / 12, across = height * height / 12;
+  return {(row[0] + row[2]) / 2,          (row[1] + row[3]) / 2,    along * c * c + across * s * s,
+          along * s * s + across * c * c, (along - across) * c * s, sqrtf(along * across),
+          row[5]};
+}
+
+__device__ inline float prob_iou(const Gaussian& a, const Gaussian& b) {
+  const float dx = a.x - b.x, dy = a.y - b.y, xx = a.xx + b.xx, yy = a.yy + b.yy, xy = a.xy + b.xy;
+  const float spread = maximum(xx * yy - xy * xy, 1e-12f);
+  const float distance = (xx * dy * dy + yy * dx * dx - 2 * xy * dx * dy) / (4 * spread) +
+                         logf(spread / maximum(4 * a.root * b.root, 1e-13f)) / 2;
+  return 1 - sqrtf(1 - expf(-maximum(distance, 0)));
+}
+
+// For oriented boxes, whose angle is in column 6: a row is suppressed by any stronger one, kept or not.
+// One block for each image walks the candidates best first, a window at a time, with one thread for each.
+extern "C" __global__ void __launch_bounds__(WINDOW)
+suppress_oriented(const float* rows, const int* counts, int capacity, int columns, const int* order, float threshold,
+                  int class_agnostic, float* kept, int* kept_counts, int limit) {
+  __shared__ Gaussian rivals[WINDOW];
+  const int count = counts[blockIdx.x];
+  rows += (long long)blockIdx.x * capacity * columns;
+  order += (long long)blockIdx.x * capacity;
+  kept += (long long)blockIdx.x * limit * columns;
+  int total = 0;
+  for (int start = 0; start < count && total < limit; start += WINDOW) {
+    const int rank = start + threadIdx.x;
+    bool alive = rank < count;
+    const float* row = rows + (alive ? (long long)order[rank] * columns : 0);
+    const Gaussian own = read_gaussian(row);
+    for (int first = 0; first <= start; first += WINDOW) {
+      const int other = first + threadIdx.x;
+      if (other < count) rivals[threadIdx.x] = read_gaussian(rows + (long long)order[other] * columns);
+      __syncthreads();
+      for (int i = 0; alive && i < WINDOW && first + i < rank; ++i) {
+        alive = !((class_agnostic || rivals[i].label == own.label) && prob_iou(own, rivals[i]) > threshold);
+      }
+      __syncthreads();
+    }
+    const Scan scan = block_scan(alive);
+    const int slot = total + scan.before;
+    for (int c = 0; alive && slot < limit && c < columns; ++c) kept[(long long)slot * columns + c] = row[c];
+    total += scan.total;
+  }
+  if (threadIdx.x == 0) kept_counts[blockIdx.x] = min(total, limit);
+}
