@@ -6,7 +6,7 @@ from typing import ClassVar
 
 import numpy as np
 
-from parity.accuracy.metric import Metric, Predictions, Score, Scores, ratio
+from parity.accuracy.metric import EstimatorError, Metric, Predictions, Score, Scores, ratio
 from parity.core.errors import InputError
 from parity.core.results import Agreement
 from parity.core.tensors import Array, Sample, Trace
@@ -25,6 +25,7 @@ class ChoiceMetric(Metric):
     figures: ClassVar[tuple[str, ...]] = ("accuracy",)
     demo_labels = ""
     classes = 0
+    estimator_error = EstimatorError(counted=True)
     pipeline: LabelPipeline
 
     def read_labels(self, source: Path, images: Mapping[str, Path]) -> Labels[int]:

@@ -14,6 +14,7 @@ from parity.graph.nodes import attributes, reads
 _RESIZE_MODES = ("mode", "coordinate_transformation_mode", "nearest_mode")
 _COMMUTATIVE = ("Add", "Mul")
 _SHOWN_VALUES = 8
+NOT_SET = "not set"
 _NEUTRAL = {"dilations": 1, "strides": 1, "pads": 0, "output_padding": 0}
 
 
@@ -118,7 +119,7 @@ class Unit:
 
     def shown(self, name: str) -> str:
         """An attribute's value, as a message gives it."""
-        return _shown((self._defaults | attributes(self.node)).get(name, _NEUTRAL.get(name, "not set")))
+        return _shown((self._defaults | attributes(self.node)).get(name, _NEUTRAL.get(name, NOT_SET)))
 
     @property
     def coarseness(self) -> float:

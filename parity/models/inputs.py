@@ -68,7 +68,7 @@ def input_notes(samples: Samples, feeds: Callable[[Sample], Tensors]) -> list[st
         if not (constant := {name: value for name, value in constant.items() if (arrays[name] == value).all()}):
             break
     return [
-        f"{name} hides no token in any input, so a deployment that ignores it would pass; add inputs with padding"
+        f"{name} is all ones in these inputs, so they cannot show a fault in masking; generated inputs can"
         if is_mask(name) and value == 1
         else f"{name} is {value:g} throughout the inputs, so a deployment that ignores it could pass"
         for name, value in constant.items()

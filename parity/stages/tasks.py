@@ -8,7 +8,7 @@ import numpy as np
 
 from parity.core.errors import InputError, one_line
 from parity.core.results import Agreement
-from parity.core.tensors import Array, Tensors, TensorSpec, Trace
+from parity.core.tensors import Array, Tensors, TensorSpec, Trace, first
 from parity.io.signature import is_mask
 from parity.stages.base import Stage
 from parity.stages.distributions import are_probabilities, distribution, moved_probability
@@ -32,14 +32,14 @@ def metric_of(feeds: Tensors, outputs: Tensors) -> str:
     tokens = any(array.dtype.kind in "iu" and array.ndim == 2 for array in feeds.values())
     if not outputs or not all(array.dtype.kind == "f" and array.ndim in (2, 3) for array in outputs.values()):
         return OUTPUTS
-    first = next(iter(outputs.values()))
-    classes, lone = first.shape[-1], len(outputs) == 1
-    if lone and tokens and first.ndim == 3 and classes >= _LEAST_VOCABULARY:
+    main = first(outputs)
+    classes, lone = main.shape[-1], len(outputs) == 1
+    if lone and tokens and main.ndim == 3 and classes >= _LEAST_VOCABULARY:
         return NEXT_TOKEN
     if all(map(_VECTORS.search, outputs)):
         return EMBEDDINGS
-    likely = lone and first.ndim == 2 and (are_probabilities(first, 1) or (tokens and classes <= _MOST_UNNAMED_LABELS))
-    named = all(map(_SCORES.search, outputs)) and (tokens or first.ndim == 2)
+    likely = lone and main.ndim == 2 and (are_probabilities(main, 1) or (tokens and classes <= _MOST_UNNAMED_LABELS))
+    named = all(map(_SCORES.search, outputs)) and (tokens or main.ndim == 2)
     return LABELS if classes > 1 and (likely or named) else OUTPUTS
 
 
@@ -50,8 +50,8 @@ class TaskPipeline(TensorPipeline):
 
     def __init__(self, before: Stage, outputs: Sequence[TensorSpec]) -> None:
         super().__init__(before)
-        self.judged = [index for index, spec in enumerate(outputs) if self.named.search(spec.name)] or [0]
-        for spec in (outputs[index] for index in self.judged):
+        self.judged = [spec for spec in outputs if self.named.search(spec.name)] or [outputs[0]]
+        for spec in self.judged:
             if not spec.dtype.startswith("float") or not spec.shape:
                 raise InputError(f"the output {spec.name} holds no scores or vectors; use --metric {OUTPUTS}")
 
@@ -61,8 +61,9 @@ class TaskPipeline(TensorPipeline):
         return next(masks, np.ones(output.shape[:-1])) != 0
 
     def outputs(self, trace: Trace) -> list[Array]:
-        outputs = list(trace["engine"].values())
-        return [outputs[index] for index in self.judged]
+        """A deployment may lack some."""
+        outputs = trace["engine"]
+        return [outputs[spec.name] for spec in self.judged if spec.name in outputs] or [first(outputs)]
 
 
 class LabelPipeline(TaskPipeline):
@@ -72,7 +73,7 @@ class LabelPipeline(TaskPipeline):
 
     def __init__(self, before: Stage, outputs: Sequence[TensorSpec], probabilities: bool) -> None:
         super().__init__(before, outputs)
-        self.probabilities, self.classes = probabilities, max(outputs[self.judged[0]].sizes[-1], 2)
+        self.probabilities, self.classes = probabilities, max(self.judged[0].sizes[-1], 2)
 
     def shares(self, feeds: Tensors, trace: Trace) -> list[Array]:
         """For each judged output, a row of probabilities for each choice."""
@@ -100,10 +101,10 @@ class LabelPipeline(TaskPipeline):
         return text + (f", KL {agreement.parts['KL'].loss:.2g}" if "KL" in agreement.parts else "")
 
     def distortion(self, reference: Sequence["Tensor"], outputs: Sequence["Tensor"]) -> "Tensor":
-        moved = [moved_probability(reference[i], outputs[i], -1, self.probabilities) for i in self.judged]
+        judged = [index for index, x in enumerate(reference) if x.ndim == len(self.judged[0].shape)] or [0]
+        moved = [moved_probability(reference[i].float(), outputs[i].float(), -1, self.probabilities) for i in judged]
         # A confident model's probabilities hardly move, so its scores count too.
-        scores = ([side[index] for index in self.judged] for side in (reference, outputs))
-        return sum(moved, super().distortion(*scores))
+        return sum(moved, super().distortion(*([side[i] for i in judged] for side in (reference, outputs))))
 
 
 class TokenPipeline(LabelPipeline):

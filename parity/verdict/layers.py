@@ -71,11 +71,8 @@ class LayerJudge:
         if stats.reference_peak > _MASK or (stats.reference_nonfinite and not isolated):
             return False
         # A product can make NaN of a mask's infinity; sums and choices cannot.
-        if (
-            self.precision == "fp16"
-            and pair.reference in self._masked
-            and not (pair.op == "Mul" and stats.actual_nonfinite)
-        ):
+        infinite = self.precision == "fp16" or stats.actual_nonfinite  # Some exporters write minus infinity itself.
+        if infinite and pair.reference in self._masked and not (pair.op == "Mul" and stats.actual_nonfinite):
             return False
         if isolated and stats.actual_nonfinite and not stats.reference_nonfinite:
             return True

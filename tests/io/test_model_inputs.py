@@ -136,4 +136,4 @@ def test_arrays_that_do_not_fit_the_model(arrays, message, tmp_path):
 def test_a_mask_of_ones_is_said_to_hide_a_fault(tmp_path):
     np.savez(tmp_path / "x.npz", ids=np.arange(8).reshape(2, 4), attention_mask=np.ones((2, 4)))
     (note,) = input_notes(find_tensors(str(tmp_path), TEXT), lambda sample: sample.tensors)
-    assert note.startswith("attention_mask hides no token")
+    assert note.startswith("attention_mask is all ones")

@@ -102,7 +102,10 @@ def _plain(site: Site, error: float) -> str:
 def _recovery(search: CulpritSearch, culprit: Culprit, drop_before: float, drop_after: float) -> str:
     """What the culprit costs, as a sentence."""
     ablation, before, after = search.ablation, culprit.before.loss, culprit.after.loss
-    unit, on = ablation.pipeline.unit, f"On {plural(ablation.used, 'input')}"
+    unit, on = (
+        ablation.pipeline.unit,
+        f"On {plural(ablation.used, 'input')}" if ablation.whole else f"On the {ablation.used} worst inputs",
+    )
     if after > before - MATERIAL / 2:
         return (
             f"{on}, this alone changes the {unit} by {culprit.alone.loss:.0%}. "

@@ -1,7 +1,6 @@
 """The whole of blame, from a target to findings."""
 
 import math
-from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -10,10 +9,11 @@ import torch
 from parity.core.results import Finding
 from parity.core.tensors import Sample, Trace
 from parity.diagnose.blame.ablation import Ablation
+from parity.diagnose.blame.costliest import costliest
 from parity.diagnose.blame.explain import explain, other_weights, spread_thin
 from parity.diagnose.blame.search import MATERIAL, Culprit, CulpritSearch
 from parity.diagnose.blame.sites import Site
-from parity.diagnose.blame.survey import Reading, survey
+from parity.diagnose.blame.survey import Reading, impacts, survey
 from parity.diagnose.blame.symptoms import symptoms
 from parity.graph.model import Graph
 from parity.stages.base import Pipeline
@@ -63,10 +63,12 @@ def _blame(search: CulpritSearch, culprits: list[Culprit], failed: bool) -> Blam
         findings += [other_weights(search)] if failed and search.ablation.other_weights else []
     elif search.ablation.whole and (search.left.loss > search.usual or (failed and not findings)):
         findings += [spread_thin(search)] if search.clean.loss < search.left.loss / 2 else []
-    impact: dict[str, float] = defaultdict(float)
-    for site, reading in readings.items():
-        impact[site.layer] += reading.impact
-    return Blame(findings, dict(impact), _notes(search), search.target.loss, search.clean.loss)
+    notes = _notes(search)
+    if not any(finding.layer for finding in findings) and (found := costliest(search.ablation, readings)):
+        notes.append(found[1])
+        for finding in findings[:1]:
+            finding.evidence["costliest"] = found[0]
+    return Blame(findings, impacts(readings), notes, search.target.loss, search.clean.loss)
 
 
 def _notes(search: CulpritSearch) -> list[str]:

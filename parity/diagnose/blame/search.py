@@ -170,8 +170,17 @@ class CulpritSearch:
         groups = [group for group in groups if len(group.sites) > 2]
         groups += [Suspect(sites, "overflow") for sites in self._chains(having("overflow"))]
         if not self.undone and self._other_inputs():
-            groups.append(Suspect(having("input", "oversize", "clipped"), "input"))
+            groups.append(
+                Suspect(
+                    tuple(dict.fromkeys([*having("input", "oversize", "clipped"), *filter(self._wide, live)])), "input"
+                )
+            )
         return groups
+
+    def _wide(self, site: Site) -> bool:
+        """Other inputs widen many scales a few times, which in one scale alone is no symptom."""
+        limits = site.quantiser.range if site.kind == "activation" and site.quantiser else None
+        return bool(limits and max(-limits[0].min(), limits[1].max()) > 3 * self.readings[site].peak)
 
     def _per_tensor(self, site: Site) -> bool:
         weighted = site.kind == "weight" and self.ablation.graph.by_name[site.layer].op_type in WEIGHTED

@@ -82,6 +82,14 @@ def survey(ablation: Ablation, gradients: bool = True) -> dict[Site, Reading]:
     return readings
 
 
+def impacts(readings: dict[Site, Reading]) -> dict[str, float]:
+    """Each layer's share of the harm."""
+    found: dict[str, float] = defaultdict(float)
+    for site, reading in readings.items():
+        found[site.layer] += reading.impact
+    return dict(found)
+
+
 def joined(graph: Graph, tensor: str, inside: bool = False) -> list[str]:
     """The tensors that Concats have joined into `tensor`, if any."""
     node = graph.producer.get(tensor)
@@ -148,6 +156,7 @@ class _Pass:
             held = function(*arguments)
         if not isinstance(value, Tensor):
             value, held = value[0], held[0]
+        value, held = value.to(self.root.device), held.to(self.root.device)
         return self._watch(site, value, _error(site, held, value.detach()))
 
     def _watch(self, site: Site, value: Tensor, error: Tensor) -> Tensor:

@@ -72,7 +72,9 @@ def _activation(graph: Graph, site: Site, reading: Reading) -> Symptom | None:
     needed = max(reading.high / high if high > 0 else 0, reading.low / low if low < 0 else 0)
     outside = max(reading.high - high, low - reading.low)
     oversize = max(-low, high) / reading.peak
-    if maker is None and (oversize >= OVERSIZE or outside >= 0.4 * reading.peak):
+    # A range that is not symmetric goes below zero only if calibration saw such values.
+    never_negative = reading.low >= 0 and -low > (high - low) / 4 and abs(low + high) > 2 * step
+    if maker is None and (never_negative or oversize >= OVERSIZE or outside >= 0.4 * reading.peak):
         return Symptom("input", f"the input's scale {holds}")
     # Rounding alone makes an error of a twelfth of a squared step, or about 3% of the value in FP8.
     rounding = reading.signal / 1000 if quantiser.is_float else reading.count * step * step / 12

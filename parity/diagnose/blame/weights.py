@@ -29,10 +29,8 @@ def weight_sites(graph: Graph, replay: Replay, reference: Graph) -> tuple[list[S
     sites, unpaired = [], []
     for name, step in replay.steps.items():
         node = graph.by_name.get(name)
-        if node is None or not step.active:
-            # Position embeddings depend on the input's length alone, so no site can undo their rounding.
-            if node is not None and node.op_type == "Gather" and quantiser_behind(graph, node.input[0]):
-                unpaired.append(name)
+        # Position embeddings depend on the input's length alone, and are looked up on the host.
+        if node is None or not (step.active or node.op_type == "Gather"):
             continue
         narrow = [
             position
@@ -57,7 +55,10 @@ def weight_sites(graph: Graph, replay: Replay, reference: Graph) -> tuple[list[S
             if value is None and position == narrow[0] and held.numel() > 1:
                 unpaired.append(name)
             if value is not None and not torch.equal(value, held):
-                site.weights[position] = (value.to(replay.device), _hook(step.arguments[position], quantiser))
+                site.weights[position] = (
+                    value.to(step.arguments[position].device),
+                    _hook(step.arguments[position], quantiser),
+                )
                 step_sizes = quantiser.scale if quantiser else None
                 if step_sizes is None and (kept := stored(graph, node.input[position])):
                     step_sizes = np.asarray(kept.absolute)
@@ -124,7 +125,7 @@ class _Pairing:
     @cached_property
     def _by_shape(self) -> dict[torch.Size, list[tuple[NodeProto, Tensor]]]:
         index = defaultdict(list)
-        for node in (self.reference.by_name[name] for name, step in self._replay.steps.items() if step.active):
+        for node in (self.reference.by_name[name] for name in self._replay.steps):
             for _, value in self._constants(node):
                 index[value.shape].append((node, value))
         return index

@@ -1,6 +1,7 @@
 """Blame within a run: when it is called, on which images, and how its findings join the others."""
 
 from collections.abc import Iterable
+from contextlib import suppress
 from functools import cached_property
 
 from parity.accuracy.estimate import Estimator
@@ -9,17 +10,21 @@ from parity.core.case import QUANTISED
 from parity.core.devices import best_device
 from parity.core.errors import ParityError
 from parity.core.results import Agreement, Finding, Target
-from parity.diagnose.blame import Ablation, Blame, blame_on
+from parity.diagnose.blame import Ablation, Blame, blame_on, survey
+from parity.diagnose.blame.costliest import costliest
 from parity.diagnose.blame.form import tensorrt_objections, wrong_axes
 from parity.diagnose.blame.screen import screen
 from parity.diagnose.blame.search import MATERIAL, USUAL
+from parity.diagnose.blame.survey import impacts
 from parity.diagnose.checks.outputs import OutputsCheck
+from parity.diagnose.layers.findings import module_in_name
 from parity.diagnose.layers.table import LayerTable
 from parity.execute.subject import RuntimeSubject
 from parity.graph.convert import to_float_type
 from parity.graph.model import Graph
 from parity.graph.replay.numbers import as_tensor
 from parity.models.reference import Reference
+from parity.stages.tasks import LabelPipeline
 from parity.verdict.chance import far_worse
 
 IMAGES = 8
@@ -62,6 +67,15 @@ class EngineBlame:
             self._chosen = chosen
         return problem or ""
 
+    def note_costliest(self, table: LayerTable | None) -> None:
+        """For a quantised model that changes labels or tokens, though not too many."""
+        changed = isinstance(self.reference.pipeline, LabelPipeline) and self.check.agreement.counts.get("reclassified")
+        if changed and self.graph is not None and self.graph.precision in QUANTISED:
+            with suppress(ParityError):  # `screen` has said so.
+                readings = survey(ablation := self._ablation(self._chosen))
+                self.target.notes += (costliest(ablation, readings) or ())[1:]
+                self._label(Blame([], impacts(readings), [], 0, 0), table)
+
     def explain(self, others: list[Finding], table: LayerTable | None) -> tuple[list[Finding], bool]:
         """`others` with blame's findings among them, and whether the precision accounts for the whole failure."""
         overflow = any(finding.cause == "fp16-overflow" for finding in others)
@@ -78,7 +92,9 @@ class EngineBlame:
         if not reproduced:  # Then a layer that is merely sensitive is not why it failed.
             ours = [finding for finding in ours if finding.layer and finding.evidence["symptom"]]
             if self.graph.precision in QUANTISED:
-                self.target.notes.append(f"replayed as written it loses {found.loss:.0%}, and the runtime does worse")
+                self.target.notes.append(
+                    f"the runtime does worse than its graph, whose results differ by {found.loss:.0%} in replay"
+                )
                 ours += self._misread_scales()
         layers = {layer for finding in ours for layer in finding.evidence.get("layers", ())}
         overflow = any(finding.cause == "fp16-overflow" for finding in ours)
@@ -111,7 +127,9 @@ class EngineBlame:
                 pairs = table.pairs.values() if table else ()
                 twin = next((pair.reference for pair in pairs if pair.node == finding.layer), finding.layer)
                 row = layers.get(finding.layer)
-                finding.module = owners.get(twin or "") or (row.module if row else None)
+                finding.module = (
+                    owners.get(twin or "") or (row.module if row else None) or module_in_name(finding.layer)
+                )
         return found.findings
 
     def _misread_scales(self) -> list[Finding]:

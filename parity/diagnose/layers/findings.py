@@ -91,7 +91,7 @@ def _finding(target: str, table: LayerTable, layer: Layer, compared: Container[s
         target=target,
         stage="engine",
         layer=change.layer,
-        module=owners.get(change.reference or "") or _scope(change.layer) or layer.module,
+        module=owners.get(change.reference or "") or module_in_name(change.layer) or layer.module,
         cause=change.cause,
         message=f"{change.text}. {effect[0].upper()}{effect[1:]}" if change.text else effect,
         fix=fix,
@@ -115,7 +115,7 @@ def _error(table: LayerTable, layer: Layer) -> str:
     return f"{text} on correct inputs" if layer.isolated else text
 
 
-def _scope(node: str) -> str | None:
+def module_in_name(node: str) -> str | None:
     """The module in a name that PyTorch's exporter gave, as `layer1.0.conv1` in `/layer1/layer1.0/conv1/Conv`."""
     parts = node.split("/")[1:-1] if node.startswith("/") else []
     own = [part for part, inner in zip(parts, [*parts[1:], ""], strict=False) if not inner.startswith(f"{part}.")]
