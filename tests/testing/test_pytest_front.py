@@ -9,6 +9,7 @@ import numpy as np
 
 from parity.models.job import Job
 from parity.models.reference import Reference
+from tests.command import pytest_front
 from tests.edits import change_weights, convolutions, saved
 
 
@@ -70,3 +71,18 @@ def test_other_runs_are_left_alone_even_in_a_package_named_parity(tmp_path):
     (tmp_path / "parity/test_mine.py").write_text(test)
     for args in (["parity"], ["-k", "parity"]):
         assert "1 passed" in run_pytest(tmp_path, *args).stdout
+
+
+def test_deselecting_the_gates_items_does_not_skip_the_gate(tmp_path):
+    (tmp_path / "case.toml").write_text('family = "yolov8"\n[gate]\nfloors = { mAP50 = 1.0 }\nengine_only = true\n')
+    options = "--backend", "onnxruntime", "--precision", "fp32", "--limit", 8, "--no-layers", "--out", tmp_path / "out"
+    status, printed = pytest_front("parity", "--model", tmp_path / "case.toml", *options, "-k", "preprocess")
+    assert (status, "under its floor" in printed) == (1, True)
+
+
+def test_a_run_that_xdist_stops_keeps_the_report_of_its_failure(tmp_path):
+    options = "--backend", "onnxruntime", "--precision", "int8,fp32", "--calibrator", "entropy", "--no-layers"
+    assert run_pytest(tmp_path, "parity", *options, "--limit", 2, "-n", 2, "-x").returncode
+    results = json.loads((tmp_path / "reports/yolov8/results.json").read_text())
+    assert (results["verdict"], results["findings"][0]["target"]) == ("fail", "onnxruntime-int8")
+    assert (tmp_path / "reports/yolov8/index.html").exists()
