@@ -14,6 +14,7 @@ from parity.core import cache
 from parity.core.case import QUANTISED
 from parity.core.devices import gpu_name
 from parity.core.errors import InputError, ParityError, UnsupportedError
+from parity.core.progress import track
 from parity.core.results import Provenance, Results, Target
 from parity.core.versions import library_versions
 from parity.diagnose.dumper import FOLDER, Dumper
@@ -146,7 +147,9 @@ def _describe(reference: Reference, targets: int) -> Results:
     """`targets` is how many will dump their stages."""
     case, order = reference.case, reference.pipeline.order
     if targets:
-        Dumper(reference, OutFolder(reference.job.out), targets).sample()  # Refused now if it would not fit.
+        dumper = Dumper(reference, OutFolder(reference.job.out), targets)
+        for sample in track("reference", reference.samples.only(dumper.sample())):
+            dumper.trace("reference", sample.name, reference.trace(sample))
     hashes = {"weights": reference.weights.content, "images and conventions": reference.samples_key}
     if artifact := reference.job.artifact:
         hashes[artifact.format] = artifact.digest
@@ -155,7 +158,7 @@ def _describe(reference: Reference, targets: int) -> Results:
         case=case.name,
         deployed=str(artifact.path) if artifact else case.dumps or "",
         headline=headline(case, reference.samples),
-        notes=input_notes(reference.samples, reference.feeds),
+        notes=[*reference.pipeline.notes, *input_notes(reference.samples, reference.feeds)],
         stages=order if targets else ["engine"],
         class_names=list(case.names),
         provenance=Provenance(

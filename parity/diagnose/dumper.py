@@ -37,12 +37,14 @@ class Dumper:
         """Unless it is wanted `whole`, its largest stages are left out where it would not fit in the sample."""
         room = self._share
         for stage in sorted(trace, key=lambda stage: bytes_of(trace[stage])):
-            if (room := room - bytes_of(trace[stage])) >= 0 or whole or self._reference.case.dump_all:
+            fits = (room := room - bytes_of(trace[stage])) >= 0 or whole or self._reference.case.dump_all
+            # The run began by removing the last one's dumps, so one that is there is of an earlier target.
+            if fits and not self._out.claim(_name(side, stem, stage, trace[stage])).exists():
                 self.stage(side, stem, stage, trace[stage])
 
     def stage(self, side: str, stem: str, stage: str, tensors: Tensors) -> str:
         """Write `dumps/<side>/<stem>/<stage>`, and return that path within the output folder."""
-        name = f"{FOLDER}{side}/{stem}/{stage_file(stage, tensors)}"
+        name = _name(side, stem, stage, tensors)
         write_stage(self._out.claim(name).parent.parent, stem, stage, tensors)
         return name
 
@@ -90,3 +92,7 @@ class Dumper:
                 f"the dumps would take {size / 1e9:.3g} GB, and {self._out.root} has {free / 1e9:.3g} GB free; "
                 "lower --limit, dump less, or choose another --out"
             )
+
+
+def _name(side: str, stem: str, stage: str, tensors: Tensors) -> str:
+    return f"{FOLDER}{side}/{stem}/{stage_file(stage, tensors)}"

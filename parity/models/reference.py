@@ -182,7 +182,8 @@ class Reference:
             return {name: to_numpy(tensor) for name, tensor in run.named(feeds).items()}
         except Exception as error:  # The user's model.
             shapes = ", ".join(str(list(array.shape)) for array in feeds.values())
-            raise InputError(f"the reference cannot run on an input of {shapes}: {one_line(error)}") from error
+            advice = self.family.size_advice(self.module, self._declared.imgsz)
+            raise InputError(f"the reference cannot run on an input of {shapes}: {one_line(error)}{advice}") from error
 
     def forward_on_device(self, feeds: dict[str, DeviceArray]) -> list[DeviceArray]:
         """A PyTorch reference's outputs, left where they are."""

@@ -82,7 +82,7 @@ def test_correct_but_different_code_passes(rig, stages):
 def test_an_fp16_engine_is_judged_as_that_and_says_so(rig):
     (target,) = rig.check(rig.dumps(fp16=True), ["preprocess", "engine"]).targets
     assert (target.status, target.precision) == ("pass", "fp16")
-    assert "judged as that" in target.notes[0]
+    assert "judged as FP16" in target.notes[0]
 
 
 def test_layouts_that_the_shape_declares_pass(rig):

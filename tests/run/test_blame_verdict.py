@@ -62,10 +62,10 @@ def test_the_shipped_qdq_model(data, photos, run):
     results = run(data / "deployed/yolov8n_320_qdq.onnx", weights=data / "models/yolov8n.pt", images=photos, limit=3)
     first, *further = results.findings
     assert (first.layer, first.cause, first.module) == ("/model.22/Concat_5", "shared-scale", "model.22") and further
-    assert any("TensorRT would reject" in note for note in results.targets[0].notes)
+    assert not any("TensorRT" in note for note in results.targets[0].notes)
 
 
 def test_the_shipped_dynamic_model_passes(data, photos, run):
-    options = {"weights": data / "models/yolov8n.pt", "images": photos, "limit": 1, "calibration_count": 4}
+    options = {"weights": data / "models/yolov8n.pt", "images": photos, "limit": 4}
     results = run(data / "deployed/yolov8n_640_dynint8.onnx", **options)
     assert (results.verdict, results.findings) == ("pass", [])

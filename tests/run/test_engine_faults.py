@@ -145,7 +145,8 @@ def test_layers_allows_a_network_what_it_makes_of_any_rounding(tmp_path):
 
     np.savez(tmp_path / "a.npz", x=np.random.default_rng(0).normal(size=(1, 500)).astype(np.float32))
     options = {"weights": Amplifier(), "images": tmp_path / "a.npz", "precision": "fp16", "out": tmp_path / "out"}
-    results = api.layers(isolate=False, **options)
+    assert api.layers(isolate=False, **options).targets[0].drop.value > 0.001
+    results = api.layers(isolate=False, max_drop=0.2, **options)
     ((error, limit),) = [
         (s.relative_error, x.limits[part]) for x in results.targets[0].stages for part, s in x.isolated.items()
     ]

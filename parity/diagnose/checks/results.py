@@ -3,12 +3,18 @@
 from collections.abc import Mapping
 from typing import NamedTuple
 
+import numpy as np
+
 from parity.core.results import Agreement, Drop, ImageResult, Target
 from parity.measure.drop import estimate_with_views
 from parity.measure.records import Record, Recorder, Side
-from parity.verdict.drop import views_wanted
+from parity.verdict.drop import RUN_LIMIT, views_wanted
 from parity.verdict.policy import Policy
 from parity.verdict.threshold import score_problems
+
+_FINE = ("", "fp32", "tf32", "fp16")
+"""Precisions whose outputs are held to limits of their own."""
+_TIE_NOISE, _TIE_INPUTS = 2e-5, 8
 
 
 class ResultsProblem(NamedTuple):
@@ -38,5 +44,23 @@ def check_results(
     terms = {name: record.drop_terms for name, record in records.items() if record.drop_terms is not None}
     target.drop = estimate_with_views(recorder, side or Side(), terms, wanted)
     target.drop.limit = policy.max_drop
+    target.notes += recorder.metric.remarks(np.concatenate(list(terms.values())))
+    if target.drop.value > policy.max_drop and target.precision in _FINE and _hangs_on_ties(recorder, records, policy):
+        target.drop = None
+        target.notes.append("it has no drop, since the reference's own results on these inputs hang on tied scores")
+        return ResultsProblem(*(at_threshold[0].message, at_threshold[0].fix) if at_threshold else ())
     message = policy.judge_results(target.drop, target.precision, [problem.message for problem in at_threshold])
     return ResultsProblem(message, at_threshold[0].fix if message and at_threshold else "")
+
+
+def _hangs_on_ties(recorder: Recorder, records: Mapping[str, Record], policy: Policy) -> bool:
+    """Whether noise far below any precision's costs the reference much of the limit, as with untrained weights."""
+    reference, generator, terms = recorder.reference, np.random.default_rng(0), []
+    for sample in reference.samples.only(list(records)[:_TIE_INPUTS]):
+        outputs = reference.outputs(feeds := reference.feeds(sample))
+        noisy = {
+            name: x * generator.normal(1, _TIE_NOISE, x.shape).astype(x.dtype) if x.dtype.kind == "f" else x
+            for name, x in outputs.items()
+        }
+        terms.append(recorder.of_outputs(sample, feeds, outputs, noisy).drop_terms)
+    return recorder.metric.expected_drop(np.concatenate(terms)) > max(policy.max_drop, RUN_LIMIT) / 4

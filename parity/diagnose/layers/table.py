@@ -140,6 +140,7 @@ def _probing_moved(
 ) -> bool:
     """Whether the probed and the untouched model differ by more than two draws of the same noise would."""
     untouched = adapter.outputs(engine.run(adapter.inputs([feeds])), 0, feeds)
+    untouched, probed = (reference.pipeline.aligned(wanted, side) for side in (untouched, probed))
     sides = (reference.pipeline.parts(side).values() for side in (wanted, untouched, probed))
     for exact, plain, exposed in ((part.astype(np.float64) for part in three) for three in zip(*sides, strict=True)):
         noise = min(float(np.linalg.norm(side - exact)) for side in (plain, exposed))

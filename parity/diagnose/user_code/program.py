@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from parity.core.case import Case, Precision
 from parity.core.errors import InputError
 from parity.core.results import Agreement, Finding
-from parity.core.tensors import Sample, Trace, specs_of
+from parity.core.tensors import Sample, Trace, first, specs_of
 from parity.diagnose.checks.causes import CauseCheck
 from parity.diagnose.checks.findings import to_findings, unknown_cause
 from parity.diagnose.checks.inputs import InputCheck
@@ -17,11 +17,14 @@ from parity.diagnose.checks.results import ResultsProblem, check_results, list_i
 from parity.execute.subject import Subject
 from parity.measure.evidence.images import Gallery
 from parity.measure.records import Record, Recorder, Side
+from parity.measure.whole_pixels import are_whole, unrounded
 from parity.models.reference import Reference
 from parity.verdict.evidence import Evidence, StageEvidence
 from parity.verdict.policy import Policy
 
 Check = CauseCheck | OutputsCheck
+
+_WHOLE = "its boxes are whole pixels; its drop leaves out what that rounding costs"
 
 
 def declared_precision(case: Case) -> Precision | None:
@@ -47,8 +50,12 @@ class ProgramEvidence:
     def add_image(self, sample: Sample, expected: Trace, chained: Trace) -> None:
         agreement = self._agreements[sample.name] = self.pipeline.agreement(expected, chained)
         self._gallery.add(agreement, sample, expected, chained)
+        scored = chained
+        if self.pipeline.output("restore") == "detections" and are_whole(rows := first(chained["restore"])):
+            scored = chained | {"restore": {"restore": unrounded(first(expected["restore"]), rows)}}
+            self.target.notes += [_WHOLE] * (_WHOLE not in self.target.notes)
         with suppress(IndexError, ValueError):  # Results of the wrong shape have no score; their stage's check fails.
-            self._final[1][sample.name] = self._final[0].compare(sample, expected, chained, agreement)
+            self._final[1][sample.name] = self._final[0].compare(sample, expected, scored, agreement)
         if self._outputs and specs_of(chained["engine"]) == specs_of(expected["engine"]):
             sides = expected[self.pipeline.before.name], expected["engine"], chained["engine"]
             self._outputs[1][sample.name] = self._outputs[0].of_outputs(sample, *sides)
