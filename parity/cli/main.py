@@ -93,7 +93,7 @@ def main() -> None:
             _withdraw()
         elif ended.code == 130:
             _withdraw("the run was interrupted")
-        elif _command() not in (None, "diff") and "--help" not in sys.argv:
+        elif ended.code != 2 and _command() not in (None, "diff") and "--help" not in sys.argv:
             _warn_of_clashes()
         raise
     except Exception as error:  # Status 1 means a parity failure, so nothing else may end with it.

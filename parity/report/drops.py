@@ -59,11 +59,11 @@ def legend(results: Results) -> str:
     parts = []
     if drops:
         metrics = " or ".join(dict.fromkeys(drop.metric for drop in drops))
-        parts.append(f"The drop is the {metrics} that is lost, with its {drops[0].confidence:.0%} interval.")
+        parts.append(f"The drop is in {metrics}, with its {drops[0].confidence:.0%} interval.")
     if not all(drop.measured for drop in drops):
-        parts.append("An estimate uses no labels.")
+        parts.append("Estimates use no labels.")
     if "ms" in columns(results):
-        parts.append(f"ms is the network's time for one {input_noun(results)}.")
+        parts.append(f"ms is for one {input_noun(results)}.")
     return " ".join(parts)
 
 
@@ -76,6 +76,12 @@ def drop_text(target: Target, noun: str) -> str:
     limit = "" if drop.limit is None else f"; limit {drop.limit:g}"
     count = f" on {plural(drop.inputs, noun)}" if drop.inputs else ""
     return f"{drop.metric} {change} ({spread} {interval(drop.low, drop.high)}{limit}), {_basis(drop)}{count}"
+
+
+def outputs_text(results: Results, target: Target) -> str:
+    """For a model with no stage but its network: how its outputs differ, which a drop alone may not tell."""
+    summaries = [stage.summary for stage in target.stages if stage.name == "engine" and stage.summary != target.reason]
+    return "".join(summaries) if results.stages == ["engine"] and target.agreement else ""
 
 
 def _basis(drop: Drop) -> str:

@@ -99,7 +99,11 @@ def _show_drops(console: Console, results: Results, targets: list[Target]) -> No
         status, cells = target_status(target), drops.cells(target)
         figures = (plain(cells[name] or "-", "bold" if name == "drop" else "") for name in columns)
         table.add_row(_name(target), plain(status, _STYLES[status]), *figures)
-    console.print("", table, plain(drops.legend(results), "dim"), sep="\n")
+    console.print("", table, sep="\n")
+    console.print(plain(drops.legend(results), "dim"), soft_wrap=True)
+    for target in targets:
+        if text := drops.outputs_text(results, target):
+            console.print(plain(f"{target.name}: {text}"), soft_wrap=True)
 
 
 def _name(target: Target) -> Text:

@@ -5,6 +5,7 @@ import signal
 import subprocess
 import sys
 import time
+from functools import partial
 
 import numpy as np
 import pytest
@@ -23,7 +24,10 @@ def test_a_closed_pipe_does_not_change_the_status(line, status, tmp_path):
 
 def test_ctrl_c_while_the_libraries_load_prints_no_traceback(tmp_path):
     command = [*PARITY, "run", "--out", tmp_path]
-    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, start_new_session=True) as process:
+    listen = partial(signal.signal, signal.SIGINT, signal.SIG_DFL)  # A job in the background starts with it ignored.
+    with subprocess.Popen(
+        command, stderr=subprocess.PIPE, text=True, start_new_session=True, preexec_fn=listen
+    ) as process:
         while process.poll() is None and not (tmp_path / "results.json").exists():
             time.sleep(0.02)
         os.killpg(process.pid, signal.SIGINT)

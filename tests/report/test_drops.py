@@ -60,3 +60,9 @@ def test_an_undecided_run_says_so_and_is_no_pass():
     assert fromstring(junit(results))[0].get("errors") == "1"
     results.targets[0].undecided = False
     assert run_status(results) == "error"
+
+
+@pytest.mark.parametrize("view", [terminal, page])
+def test_a_model_of_tensors_says_how_its_outputs_differ(view, results):
+    results.stages, results.targets[1].stages[1].summary = ["engine"], "3 of 8 labels change"
+    assert "ort-int8: 3 of 8 labels change" in view(with_drops(results)).partition("t clips")[0]

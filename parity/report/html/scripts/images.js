@@ -7,7 +7,7 @@ function drawImages(host, { images, imageCount }) {
   const viewer = html("div", { class: "viewer" });
   const buttons = pictured.map((image) => html("button", { title: `${image.name}: ${image.summary}`, onclick: () => show(image) },
     html("img", { src: picture(data.pictures[image.photo.picture]), alt: image.name }),
-    html("span", { "aria-hidden": true }, image.summary.replace(/^[\d,]+ kept, /, ""))));
+    html("span", { "aria-hidden": true }, image.summary.replace(/^[\d,]+ kept, |;.*/g, ""))));
 
   function show(image) {
     const { photo, name, summary } = image;
