@@ -7,7 +7,8 @@ import numpy as np
 from parity.core.tensors import Array
 
 _STEPS, _NOISES, _OF_PEAK = 16, 8, 1e-3
-"""A value counts as missed if it is this many of the output's steps, and of its errors elsewhere, off the constant."""
+"""A value is missed if it lies this many of the output's steps from the constant. Unless most of a run's values do, it
+must also stand out from the errors elsewhere, and from the output's peak."""
 
 
 class ConstantRun(NamedTuple):
@@ -34,12 +35,13 @@ def constant_run(expected: Array, actual: Array) -> ConstantRun | None:
         gaps = np.abs((live := actual.compress(~constant, axis)) - value)
         step = float(gaps.min(where=gaps > 0, initial=np.inf)) if gaps.any() else 0.0
         noise = float(np.sqrt(np.square(live - expected.compress(~constant, axis)).mean())) if live.size else 0.0
-        visible = max(_STEPS * step, _NOISES * noise, _OF_PEAK * float(np.abs(expected).max()))
-        missed = np.append(0, np.count_nonzero(np.abs(expected - value) > visible, others).cumsum())
         starts, stops = np.flatnonzero(np.diff(constant, prepend=False, append=False)).reshape(-1, 2).T
-        best = int((missed[stops] - missed[starts]).argmax())
-        start, stop = int(starts[best]), int(stops[best])
-        found.append(
-            ConstantRun(axis, start, stop, (stop - start) / len(low), value, int(missed[stop] - missed[start]))
+        off, clear = np.abs(expected - value), max(_NOISES * noise, _OF_PEAK * float(np.abs(expected).max()))
+        sums = (
+            np.append(0, np.count_nonzero(off > x, others).cumsum()) for x in (_STEPS * step, max(_STEPS * step, clear))
         )
+        resolved, standing_out = (summed[stops] - summed[starts] for summed in sums)
+        missed = np.where(2 * resolved > (stops - starts) * actual.size / len(low), resolved, standing_out)
+        start, stop = int(starts[best := missed.argmax()]), int(stops[best])
+        found.append(ConstantRun(axis, start, stop, (stop - start) / len(low), value, int(missed[best])))
     return max(found, key=lambda run: run.missed, default=None)

@@ -58,7 +58,7 @@ def test_nothing_else_writes_a_status():
     writers = [
         file for file in package.rglob("*.py") if re.search(r"\.(status|verdict)(, [\w.]+)* = ", file.read_text())
     ]
-    assert writers == [package / "verdict" / "decide.py"]
+    assert {file.name for file in writers} == {"decide.py", "diff.py"}  # `parity diff` has no targets or stages.
 
 
 def error(size):
