@@ -11,8 +11,8 @@ MOST_VIEWS_EACH = 8
 
 _VIEWS_PER_INTERVAL = 8
 """On this many views, further ones may move the estimate anywhere in its interval; on more, by a smaller share."""
-_NEAR = 0.5
-"""Without further views, an interval that reaches down to this share of the limit leaves a drop undecided."""
+_NEAR, _ENOUGH_VIEWS = 0.5, 32
+"""On fewer views than this, an interval that reaches down to this share of the limit leaves a drop undecided."""
 
 
 def views_wanted(drop: Drop, limit: float) -> int:
@@ -29,4 +29,4 @@ def judge_drop(drop: Drop, limit: float) -> Decision:
     """For an estimate that will get no more views."""
     if drop.value <= limit:
         return "pass"
-    return "undecided" if drop.low <= _NEAR * limit and drop.views < MOST_VIEWS else "fail"
+    return "undecided" if drop.low <= _NEAR * limit and drop.views < _ENOUGH_VIEWS else "fail"
