@@ -93,3 +93,15 @@ def coarse(array, steps=255):
     noisy = array + np.random.default_rng(0).normal(size=array.shape) * 0.05 * np.abs(array)
     step = max(np.ptp(array), 1e-6) / steps
     return np.float32(np.rint(noisy.clip(array.min(), array.max()) / step) * step)
+
+
+def with_sums(*maps, scale=1):
+    scores = [level.sigmoid() for level in maps[3:]]
+    return [
+        x for box, s in zip(maps, scores, strict=False) for x in (box, s, s.sum(1, keepdim=True).clamp(0, 1) * scale)
+    ]
+
+
+def best_rows(output, shift=0):
+    scores, classes = output[:, 4:].max(1, keepdim=True)
+    return torch.cat([corners(output[:, :4]), scores, classes + shift], 1).transpose(1, 2)

@@ -47,10 +47,14 @@ class LayersRun(Run):
 def check_layers(reference: Reference, plan: TargetPlan, out: OutFolder, isolate: bool) -> Outcome:
     """Its outputs are judged as in a plain run, but come from the pass that reads its layers."""
     reference.weights.require_as_fine_as(ModelSource(reference).deployed)
-    subject, policy = (
-        RuntimeSubject(reference, plan),
-        Policy.of(reference.job, real_inputs=not reference.samples.generated),
-    )
+    subject, notes = RuntimeSubject.of_file(reference, plan), []
+    policy = Policy.of(reference.job, real_inputs=not reference.samples.generated)
+    if subject.adapter.stage != "engine" or subject.unsupported:
+        notes.append("the NMS inside it was not checked; `parity run` does that")
+    if subject.adapter.stage != "engine":
+        if (body := subject.before_nms()) is None:
+            raise UnsupportedError("only its final detections can be read")
+        subject = body
     if subject.engine.graph is None and not subject.engine.layer_names():
         raise UnsupportedError("its layers cannot be read")
     pipeline, check = reference.pipeline, outputs_check(reference, subject)
@@ -73,7 +77,7 @@ def check_layers(reference: Reference, plan: TargetPlan, out: OutFolder, isolate
         findings = [
             Finding(target=plan.name, stage="engine", message=stage.problem, fix="`parity run` looks for the cause.")
         ]
-    target.agreement, target.notes = check.agreement, [*target.notes, *check.notes]
+    target.agreement, target.notes = check.agreement, [*target.notes, *notes, *check.notes]
     record_layers(table, findings, target, Dumper(reference, out), more=bool(findings))
     obstacles = [] if table.layers else ["no layer could be paired with the reference's"]
     return Outcome.of(Evidence(target=target, stages=[stage], findings=findings, obstacles=obstacles), policy)

@@ -106,8 +106,9 @@ class RuntimeCheck:
         changed = sorted(check.agreements, key=lambda x: (-check.agreements[x].cost, -check.agreements[x].weight))
         worst = list(dict.fromkeys([*changed[: count - 1], max(check.errors, key=check.error), *changed]))
         names = [name for name in worst[: count + (count > PASSING_PHOTOS)] if name not in self._inspected]
-        routes = self.subject.baseline(pipeline), self.subject.route(pipeline, ["engine"])
-        for sample, (expected, actual) in self._traces(names, routes, "looking at the worst inputs"):
+        routes = Route(pipeline), self.subject.baseline(pipeline), self.subject.route(pipeline, ["engine"])
+        for sample, (whole, expected, actual) in self._traces(names, routes, "looking at the worst inputs"):
+            expected["engine"] = self.subject.comparable(whole["engine"], actual["engine"])
             check.inspect(Observation(sample, pipeline, expected, actual["engine"]))
             self._gallery.add(check.agreements[sample.name], sample, expected, actual)
         self._inspected += names
@@ -134,7 +135,7 @@ class RuntimeCheck:
         """All its stages, each fed the one before, on the inputs that are dumped."""
         subject, pipeline, name = self.subject, self._pipeline, self.subject.plan.name
         worst = self._inspected if failing else []
-        routes = Route(pipeline), subject.route(pipeline, self.stages)
+        routes = subject.baseline(pipeline), subject.route(pipeline, self.stages)
         drift: dict[str, tuple[float, str]] = {}
         agreements = {}
         names = list(dict.fromkeys([*self.dumper.sample(), *worst]))

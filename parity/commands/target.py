@@ -3,9 +3,10 @@
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 
 from parity.commands.gate_check import Gate
+from parity.commands.nms_inside import check_with_nms
 from parity.commands.runtime import RuntimeCheck, network_side
 from parity.core.accuracy import STAGE as GATE
 from parity.core.errors import ParityError
@@ -83,7 +84,7 @@ class Checker:
 
     def _try_open(self, plan: TargetPlan) -> RuntimeSubject | None:
         with suppress(ParityError):
-            subject = RuntimeSubject(self.reference, plan)
+            subject = RuntimeSubject.of_file(self.reference, plan)
             if plan.backend != "torch":  # It would change the settings of PyTorch, which other threads are using.
                 subject.start()
             return subject
@@ -97,7 +98,7 @@ class Checker:
         try:
             subject = self._subjects.pop(plan.name, None) or open_subject(reference, plan)
             if not policy.gate:
-                return Outcome.of(self._examine(reference, subject, policy, request), policy)
+                return Outcome.of(self._examine(subject.reference, subject, policy, request), policy)
             return Outcome.of(self._gated(subject, policy, request), policy)
         except ParityError:
             runs_a_graph = plan.backend not in ("torch", DUMPS, CANDIDATES)
@@ -114,27 +115,28 @@ class Checker:
             return check_dumps(reference, subject, policy, dumper)
         if not isinstance(subject, RuntimeSubject):
             return check_candidates(reference, subject, policy, dumper)
+        if subject.adapter.stage != "engine":
+            self._records.pop(subject.plan.name, None)
+            examine = partial(self._examine, reference, policy=policy, request=request, known=known)
+            return check_with_nms(reference, subject, policy, examine)
         stages = ("engine",) if request.gate_alone and reference.case.gate.engine_only else subject.stages
         check = RuntimeCheck(reference, subject, dumper, policy, stages, self._sound_stages)
         return check.evidence(self._records.pop(subject.plan.name, None), known)
 
     def _gated(self, subject: Subject, policy: Policy, request: Request) -> Evidence:
         """The gate's figures, and every check of a plain run, so that it fails whatever that would."""
+        whole = subject.reference
         try:
-            gated = self.gate.measure(subject, policy, request.updating)
+            gated = (self.gate if whole is self.reference else Gate(whole)).measure(subject, policy, request.updating)
         except ParityError as error:
             if request.gate_alone:
                 raise
-            evidence = self._examine(self.reference, subject, policy, request)
+            evidence = self._examine(whole, subject, policy, request)
             evidence.stages.append(StageEvidence(name=GATE, summary=str(error), empty=True))
             evidence.obstacles.append(str(error))
             return evidence
         estimating = gated.accuracy.decision == "undecided" and not policy.gate_must_decide
-        reference = (
-            self.reference.variant(self.reference.samples.only(gated.suspects))
-            if request.gate_alone
-            else self.reference
-        )
+        reference = whole.variant(whole.samples.only(gated.suspects)) if request.gate_alone else whole
         try:
             evidence = self._examine(reference, subject, policy if estimating else None, request, gated.engine_problem)
         except ParityError as error:

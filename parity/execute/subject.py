@@ -8,15 +8,16 @@ from parity.backends import BACKENDS
 from parity.backends.base import Backend
 from parity.core import cache
 from parity.core.devices import cores
-from parity.core.errors import UnsupportedError
+from parity.core.errors import InputError, UnsupportedError
 from parity.core.progress import announce
 from parity.core.results import Target
-from parity.core.tensors import StageFunction
+from parity.core.tensors import StageFunction, Tensors
 from parity.execute.chain import Route
 from parity.execute.executor import lanes_for
 from parity.execute.network import EngineStage
 from parity.execute.plan import TargetPlan
 from parity.graph.model import Graph
+from parity.graph.selection import suppression_in, without_choices
 from parity.graph.session import threads_per_session
 from parity.models.adapter import adapter_for
 from parity.models.reference import Reference
@@ -70,6 +71,10 @@ class Subject(ABC):
         """The reference, as this subject's results are compared with it."""
         return Route(pipeline)
 
+    def comparable(self, expected: Tensors, actual: Tensors) -> Tensors:
+        """The reference network's whole outputs, as this subject's are compared with them value by value."""
+        return expected
+
 
 class RuntimeSubject(Subject):
     """A backend's engine and stages. A `graph` stands in for the job's own model."""
@@ -87,8 +92,30 @@ class RuntimeSubject(Subject):
             what = str(artifact.path) if artifact and not graph else "the deployment"
             written = None if self.source.native_file else engine.graph
             self.adapter = adapter_for(reference, engine.inputs, engine.run, written, what)
+        self.reference = reference.told(self.adapter.settings)
         self.network = EngineStage(engine, self.adapter, first)
         self.concurrent = self.network.concurrent
+
+    @classmethod
+    def of_file(cls, reference: Reference, plan: TargetPlan) -> "RuntimeSubject":
+        """The whole deployment; or, if its NMS is a plugin that this runtime lacks, the network before that."""
+        graph = reference.job.artifact.graph if reference.job.artifact else None
+        node = suppression_in(graph) if graph else None
+        if not graph or not node or not node.op_type.endswith("_TRT") or plan.backend == "tensorrt":
+            return cls(reference, plan)
+        subject = cls(reference, plan, without_choices(graph))
+        subject.unsupported["nms"] = f"only TensorRT runs {node.op_type}; check it with --backend tensorrt"
+        return subject
+
+    def before_nms(self) -> "RuntimeSubject | None":
+        """Its network alone, if its graph can be cut where every anchor still has its box and scores."""
+        if (graph := self.source.deployed) is None:
+            return None
+        try:
+            body = RuntimeSubject(self.reference, self.plan, without_choices(graph))
+        except InputError:
+            return None
+        return body if body.adapter.stage == "engine" else None
 
     def start(self) -> None:
         """A runtime may set itself up on first use, which several threads must not do at once."""
@@ -105,6 +132,9 @@ class RuntimeSubject(Subject):
 
     def baseline(self, pipeline: Pipeline) -> Route:
         return Route(pipeline, narrow=None if self.adapter.plain else self.adapter.comparable)
+
+    def comparable(self, expected: Tensors, actual: Tensors) -> Tensors:
+        return self.adapter.comparable(expected, actual)
 
     def describe(self) -> Target:
         return Target(

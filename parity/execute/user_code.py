@@ -12,6 +12,7 @@ from parity.backends.cuda.candidate import KernelCandidate, is_kernel
 from parity.core.errors import InputError, ParityError, one_line
 from parity.core.results import Target
 from parity.core.tensors import Sample, StageFunction, Tensors, Trace, as_floats, to_numpy
+from parity.execute.dump_layout import DumpLayout
 from parity.execute.plan import CANDIDATES, DUMPS, TargetPlan
 from parity.execute.subject import RuntimeSubject, Subject
 from parity.execute.user_tensors import expected_specs, shaped
@@ -77,9 +78,23 @@ class DumpSubject(_UserSubject):
     def __init__(self, reference: Reference, plan: TargetPlan) -> None:
         super().__init__(reference, plan)
         self.folder = DumpFolder(Path(str(reference.case.dumps)).expanduser(), plan.stages)
+        self.layout = DumpLayout(reference, self.folder)
+        self.adapter = self.layout.adapter
+        self.reference = reference.told(self.adapter.settings)
 
     def describe(self) -> Target:
-        return Target(name=self.plan.name, status="error", backend=DUMPS, device="your program")
+        notes = [f"of your network: {words}" for words in [self.adapter.description] if words]
+        if self.adapter.stage != "engine":
+            notes.append("the engine's detections stand for nms; an nms dump replaces them, and decode is not read")
+        return Target(name=self.plan.name, status="error", backend=DUMPS, device="your program", notes=notes)
+
+    def dumped(self, sample: str) -> list[str]:
+        """The stages that have a dump. That of an engine with NMS inside stands for nms, unless a later one does."""
+        stages = self.folder.stages(sample)
+        if self.adapter.stage == "engine" or "engine" not in stages:
+            return stages
+        order, found = self.reference.pipeline.order, {*stages, self.adapter.stage} - {"engine", "decode"}
+        return [name for name in order if name in found]
 
     @property
     def stages(self) -> tuple[str, ...]:
@@ -88,17 +103,22 @@ class DumpSubject(_UserSubject):
         return tuple(order[order.index("restore") :] if "restore" in order else order[-1:])
 
     def stage(self, pipeline: Pipeline, name: str) -> StageFunction:
-        if absent := next((one for one in self.reference.samples.names if name not in self.folder.stages(one)), None):
+        if absent := next((one for one in self.reference.samples.names if name not in self.dumped(one)), None):
             raise InputError(f"{self.folder.path}: the gate needs every image's {name}, and {absent} has none")
         return lambda sample, trace: as_floats(self.read(pipeline, sample, name, self._example[name]))
 
     def read(self, pipeline: Pipeline, sample: Sample, name: str, expected: Tensors) -> Tensors:
         """A stage's dump, under the names and in the layout of `expected`."""
         stage = pipeline.stages.get(name)
+        from_engine = name == "engine" or (name == self.adapter.stage and name not in self.folder.stages(sample.name))
+        if from_engine and (outputs := self.layout.outputs(sample)):
+            adapted = self.adapter.outputs(outputs)
+            return adapted if name == "engine" else {name: adapted[name]}
         tensors = self.folder.read(sample.name, name, expected_specs(stage, expected))
-        return shaped(stage, expected, tensors, self.folder.source(sample.name, name))
+        tensors = shaped(stage, expected, tensors, self.folder.source(sample.name, name))
+        return self.layout.inputs(tensors) if name == pipeline.before.name else tensors
 
 
 def open_subject(reference: Reference, plan: TargetPlan) -> Subject:
-    kinds: dict[str, type[Subject]] = {DUMPS: DumpSubject, CANDIDATES: CodeSubject}
-    return kinds.get(plan.backend, RuntimeSubject)(reference, plan)
+    kinds: dict[str, Callable[[Reference, TargetPlan], Subject]] = {DUMPS: DumpSubject, CANDIDATES: CodeSubject}
+    return kinds.get(plan.backend, RuntimeSubject.of_file)(reference, plan)

@@ -5,7 +5,7 @@ import numpy as np
 from parity.core.errors import InputError
 from parity.core.tensors import Array, Tensors, TensorSpec, first, specs_of
 from parity.core.words import shapes_text
-from parity.models.binding import laid_out
+from parity.models.adapter import laid_out
 from parity.stages.base import Stage
 from parity.stages.classes import TopFive
 from parity.stages.detection import has_rows

@@ -4,11 +4,11 @@ from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
-from onnx import NodeProto
+from onnx import NodeProto, TensorProto, ValueInfoProto
 
 from parity.graph.constants import stored
 from parity.graph.model import Graph
-from parity.graph.nodes import attributes, reads
+from parity.graph.nodes import attributes, drop_unused, reads
 from parity.graph.tail import MOVES, nodes_between, tail_of
 
 _PLUGINS = {
@@ -32,7 +32,8 @@ def nms_settings(graph: Graph) -> dict[str, Any]:
     node = suppression_in(graph)
     if node is None:
         # Overlaps that no operator knows, such as those of turned boxes, are written out. The score comes first.
-        score, overlap, *_ = *dict.fromkeys(_thresholds(graph, graph.nodes)), None, None
+        limits: list[float | None] = [*dict.fromkeys(_thresholds(graph, graph.nodes)), None, None]
+        score, overlap = limits[:2]
         found = {"score_threshold": score, "multi_label": False}, {"iou_threshold": overlap}
         return _tables(*found) if overlap else {}
     if names := _PLUGINS.get(node.op_type):
@@ -99,11 +100,24 @@ def _caps(graph: Graph, suppression: NodeProto) -> Iterator[float | None]:
         if node.op_type == "TopK" and len(node.input) > 1:
             yield _scalar(graph, node.input[1])
         if node.op_type == "Slice" and len(node.input) > 2 and node.input[0] in graph.activations:
-            start, end, axis = (_scalar(graph, name) for name in (*node.input[1:], "")[:3])
+            start, end, axis = (_scalar(graph, name) for name in [*node.input[1:], ""][:3])
             yield end if start == 0 and not axis else None
 
 
-def before_choices(graph: Graph) -> list[str]:
+def without_choices(graph: Graph) -> Graph:
+    """The network before its NMS. Types are inferred only after the cut, since a plugin's are unknown."""
+    model = graph.draft()
+    del model.graph.output[:]
+    model.graph.output.extend(ValueInfoProto(name=name) for name in _before_choices(graph))
+    drop_unused(model.graph)
+    untyped = Graph(model, graph.weights)
+    model = untyped.draft()
+    for output in model.graph.output:
+        output.type.tensor_type.elem_type = untyped.element_type(output.name) or TensorProto.FLOAT
+    return Graph(model, untyped.weights)
+
+
+def _before_choices(graph: Graph) -> list[str]:
     """The last tensors that still hold a value for every anchor, whole and for the whole batch."""
     tail, chosen, found = set(tail_of(graph)), set[str](), dict[str, None]()
     for node in (node for node in graph.nodes if not tail.isdisjoint(node.output)):

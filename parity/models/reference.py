@@ -1,6 +1,7 @@
 """The reference: the model, its pipeline and its inputs."""
 
 import copy
+import dataclasses
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property
@@ -8,7 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar, cast, overload
 
 import numpy as np
-from msgspec.structs import astuple
+from msgspec import structs
 
 from parity.backends.torch import Forward
 from parity.core import cache
@@ -81,6 +82,20 @@ class Reference:
         vars(other).pop("samples_key", None)
         other.samples, other.case = samples or self.samples, case or self.case
         other.pipeline = self.family.pipeline(case, outputs) if case else self.pipeline
+        return other
+
+    def told(self, settings: dict[str, Any]) -> "Reference":
+        """With conventions after the engine that a deployment has shown, save those that the user has stated."""
+        if not settings:
+            return self
+        unstated = {
+            name: {key: value for key, value in table.items() if key not in self.job.settings.get(name, {})}
+            for name, table in settings.items()
+        }
+        tables = {name: structs.replace(getattr(self.case, name), **table) for name, table in unstated.items()}
+        other = self.variant(case=structs.replace(self.case, **tables))
+        other.job = dataclasses.replace(self.job, options=merge(self.job.options, unstated))
+        vars(other.job)["artifact"] = self.job.artifact  # It may have loaded a large graph.
         return other
 
     @property
@@ -253,7 +268,9 @@ class Reference:
             return self._sample_ranges or fixed
         if len(self.example) != 1 or self.case.imgsz is None:
             raise ParityError("[shapes] is for a network that takes one image")
-        if outside := ShapeRange(*(corner[1:] for corner in astuple(self.case.shapes))).excludes(self.case.imgsz):
+        if outside := ShapeRange(*(corner[1:] for corner in structs.astuple(self.case.shapes))).excludes(
+            self.case.imgsz
+        ):
             raise InputError(f"the input size under [shapes]: {outside}; widen the range or change --imgsz")
         last = self.case.preprocess.layout == "nhwc"
         corners = self.case.shapes.min, self.case.shapes.opt, self.case.shapes.max

@@ -17,7 +17,18 @@ from parity.models.adapter.arrays import mismatch
 from parity.models.artifact import Artifact
 from parity.models.job import Job
 from parity.models.reference import Reference
-from tests.layouts import channels_last, coarse, corners, ending_in, last_layers, padded, starting_with, suppressed
+from tests.layouts import (
+    best_rows,
+    channels_last,
+    coarse,
+    corners,
+    ending_in,
+    last_layers,
+    padded,
+    starting_with,
+    suppressed,
+    with_sums,
+)
 
 cat = torch.cat
 
@@ -72,18 +83,6 @@ def flat(maps):
 
 def sides(logits):
     return (logits.unflatten(1, (4, 16)).softmax(2) * torch.arange(16.0).view(16, 1, 1)).sum(2)
-
-
-def with_sums(*maps, scale=1):
-    scores = [level.sigmoid() for level in maps[3:]]
-    return [
-        x for box, s in zip(maps, scores, strict=False) for x in (box, s, s.sum(1, keepdim=True).clamp(0, 1) * scale)
-    ]
-
-
-def best_rows(output, shift=0):
-    scores, classes = output[:, 4:].max(1, keepdim=True)
-    return cat([corners(output[:, :4]), scores, classes + shift], 1).mT
 
 
 def by_anchor(level):

@@ -21,7 +21,9 @@ from parity.core.words import shapes_text
 from parity.diagnose.checks.network import ReferenceNetwork
 from parity.graph.model import Graph
 from parity.measure.emulation import emulation
-from parity.models.binding import bind_inputs, bind_outputs
+from parity.models.adapter import Adapter, adapter_by_shape
+from parity.models.adapter.reading import Reading
+from parity.models.adapter.search import reading_at
 from parity.models.reference import Reference
 from parity.verdict.outputs import judge_repeat
 
@@ -62,24 +64,24 @@ class ShapeBatch:
         self.right = [reference.outputs(feeds) for feeds in self.pictures]
         self._specs = specs_of(self.right[0])
         self._pipeline = reference.family.pipeline(case, self._specs)
+        self._reading: Reading | None = None
 
     @cached_property
     def slots(self) -> list[int]:
         """The picture in each slot of the batch."""
         return [slot % len(self.pictures) for slot in range(self.shape[0])]
 
-    def batch(self, pictures: list[int]) -> Tensors:
-        return {name: np.concatenate([self.pictures[i][name] for i in pictures]) for name in self.pictures[0]}
-
-    def run(self, engine: Engine, pictures: list[int]) -> list[Tensors]:
+    def run(self, engine: Engine, adapter: Adapter, pictures: list[int]) -> list[Tensors]:
         """Each slot's outputs. Raises `InputError` if the engine does not offer the shape at all."""
-        outputs = engine.run(bind_inputs(self.reference, engine.inputs, self.batch(pictures)))
+        outputs = engine.run(adapter.inputs([self.pictures[index] for index in pictures]))
         if len(pictures) > 1 and not any(len(array) == len(pictures) for array in outputs.values() if array.ndim):
             raise ParityError(f"its output is {list(next(iter(outputs.values())).shape)}")
-        count = len(pictures)
-        slots = ({n: a[i : i + 1] if a.shape[:1] == (count,) else a for n, a in outputs.items()} for i in range(count))
         try:
-            return [bind_outputs(self.reference, slot, "it", self._specs) for slot in slots]
+            if self._reading is None:
+                slots = max(len(pictures), adapter.batch or 1)
+                self._reading = reading_at(self.reference, adapter, self.shape[1:], self._specs, outputs, slots)
+                self.right = [self._reading.comparable(wanted, None) for wanted in self.right]
+            return [self._reading(outputs, slot) for slot in range(len(pictures))]
         except InputError as error:
             found, wanted = shapes_text(outputs.values()), shapes_text(self.right[0].values())
             raise ParityError(f"it outputs {found}, where the reference outputs {wanted} for one image") from error
@@ -135,6 +137,12 @@ class ShapeCheck:
     engine: Engine
     usual: dict[str, Stats]
     """The error at the case's own size. Another shape is at fault only if its error is well beyond this one's."""
+    found: Adapter | None = None
+    """Without one, the engine takes and gives the reference's own tensors."""
+
+    @cached_property
+    def adapter(self) -> Adapter:
+        return self.found or adapter_by_shape(self.reference, self.engine.inputs)
 
     @cached_property
     def _precision(self) -> Precision:
@@ -168,8 +176,8 @@ class ShapeCheck:
 
     def _check(self, trial: ShapeBatch) -> Finding | None:
         try:
-            slots = trial.run(self.engine, trial.slots)
-            singles = [trial.run(self.engine, [index])[0] for index in range(len(trial.pictures))]
+            slots = trial.run(self.engine, self.adapter, trial.slots)
+            singles = [trial.run(self.engine, self.adapter, [index])[0] for index in range(len(trial.pictures))]
         except InputError as error:
             if self.reference.case.shapes is None:  # An engine's profile may be narrower than its shapes say.
                 return None
@@ -182,7 +190,7 @@ class ShapeCheck:
         alone = [singles[index] for index in trial.slots]
         if problem := self._beyond(trial.measure(alone, slots), rounding):
             # Among copies of itself, a picture that only depends on its mates gets its single result back.
-            copies = trial.run(self.engine, [0] * len(slots))
+            copies = trial.run(self.engine, self.adapter, [0] * len(slots))
             mates = not self._beyond(trial.measure([singles[0]] * len(slots), copies), rounding)
             what = "depends on the other images in its batch" if mates else "differs from the single-image result"
             return self._finding(trial, f"a slot {what}: {problem}", "train-mode" if mates else "unknown")
@@ -223,7 +231,7 @@ def find_frozen_node(
     def walk(shape: Shape) -> Walk:
         n, h, w = shape
         blank = np.zeros((n, h, w, 3) if last else (n, 3, h, w), np.float32)
-        return Walk.of(replay, bind_inputs(reference, graph.inputs, {"": blank}))
+        return Walk.of(replay, adapter_by_shape(reference, graph.inputs).inputs([{"": blank}]))
 
     good = next((found for shape in _likely_exports(reference, graph) if not (found := walk(shape)).stuck), None)
     for shape in shapes:

@@ -22,6 +22,7 @@ from parity.diagnose.checks.rows import OF_CHOICE
 from parity.diagnose.checks.unseen_input import Distances, guess_input
 from parity.diagnose.dumper import Dumper
 from parity.diagnose.user_code.ages import age_notes
+from parity.diagnose.user_code.misreading import misreadings
 from parity.diagnose.user_code.program import Check, ProgramEvidence, declared_precision, findings_of
 from parity.execute.user_code import DumpSubject
 from parity.io.dumps import DumpFolder
@@ -89,7 +90,7 @@ def _skips_its_input(check: Check, seen: Observation, expected: Trace) -> bool:
 class _DumpChecks:
     def __init__(self, reference: Reference, subject: DumpSubject, samples: Samples) -> None:
         self.reference, self.subject, self.network = reference, subject, ReferenceNetwork(reference)
-        self.dumped, self.name = subject.folder.stages(samples.names[0]), subject.plan.name
+        self.dumped, self.name = subject.dumped(samples.names[0]), subject.plan.name
         self.program = ProgramEvidence(reference, subject, "engine" in self.dumped)
         order, precision = reference.pipeline.order, declared_precision(reference.case)
         self.program.target.precision = precision or ""
@@ -108,6 +109,8 @@ class _DumpChecks:
         self._guessed_cost, self._guessed_on = Agreement(), list[str]()
         self._watched: set[str] = set()
         self._excuse = "nothing usable went in"
+        self._misread: dict[str, Cause] = {}
+        """By image, where overlooking a convention of the engine's gives what the program decoded."""
 
     def _check(self, span: list[str]) -> Check:
         if span[-1] == "engine":
@@ -151,6 +154,8 @@ class _DumpChecks:
                 self._guessed_cost += pipeline.agreement(expected, pipeline.finish(sample, trace))
             for check in checks:
                 trace = self._watch_span(check, sample, pipeline, trace, expected)
+            if self.subject.adapter.stage == "engine" and "engine" in self.dumped:
+                expected = expected | {"engine": self.subject.adapter.comparable(expected["engine"])}
             return self.program.add_image(sample, expected, pipeline.finish(sample, trace))
 
     def _watch_span(self, check: Check, sample: Sample, pipeline: Pipeline, trace: Trace, expected: Trace) -> Trace:
@@ -158,6 +163,10 @@ class _DumpChecks:
         last = check.span[-1]
         given = pipeline.finish(sample, trace)
         seen = Observation(sample, pipeline, given, self._read(sample, last, given[last], pipeline))
+        if last == "engine":
+            seen = replace(seen, given=given | {last: self.subject.adapter.comparable(given[last], seen.actual)})
+        elif check.span[0] == "decode" and isinstance(check, CauseCheck):
+            self._look_for_misreading(check, seen, trace)
         engine = next((other for other in self.checks if isinstance(other, OutputsCheck)), None)
         if engine and engine.mended and "decode" in check.span and not isinstance(check, OutputsCheck):
             # The mix-up may lie in the saving alone, and the program have decoded the expected values.
@@ -184,6 +193,12 @@ class _DumpChecks:
         own = as_floats(actual) if last == "engine" or has_rows(pipeline.stages.get(last)) else actual
         return {name: seen.given[name] for name in earlier} | {last: own}
 
+    def _look_for_misreading(self, check: CauseCheck, seen: Observation, trace: Trace) -> None:
+        if (outputs := self.subject.layout.outputs(seen.sample)) and not check.accepts(seen):
+            for cause, misread in misreadings(self.subject.adapter, outputs):
+                if check.accepts(replace(seen, given=seen.pipeline.finish(seen.sample, trace | {"engine": misread}))):
+                    self._misread[seen.sample.name] = cause
+
     def _without_network(self, sample: Sample, pipeline: Pipeline, expected: Trace, checks: list[Check]) -> None:
         """Only spans that start from dumped boxes can be judged."""
         for check in checks:
@@ -203,6 +218,9 @@ class _DumpChecks:
             findings = findings_of(check, self.name)
             if check.span == self.distances.span and isinstance(check, CauseCheck):
                 findings = self._against_noise(check, findings)
+            if findings and check.span[0] == "decode" and check.failed and self._misread.keys() >= set(check.failed):
+                causes = distinct(list(self._misread.values()))
+                findings = to_findings(self.name, causes, pipeline, check.agreement, check.failed, check.span)
             program.add_check(check, findings)
         if self._guessed:
             span = self.checks[0].span

@@ -21,6 +21,7 @@ from parity.graph.pairing import Pair, pair_graphs
 from parity.graph.quantisers import without_activation_quantisers
 from parity.graph.segments import Segments
 from parity.graph.session import threads_per_session
+from parity.graph.tail import learns, tail_of
 from parity.models.adapter import Adapter, adapter_by_shape, laid_out
 from parity.models.reference import Reference
 
@@ -55,11 +56,24 @@ def pair_with_reference(reference: Reference, graph: Graph, adapter: Adapter | N
 
     key = cache.digest(reference.graph.digest, graph.digest, feeder.feeding.words, *reference.example.values())
     pairs = cache.value("pairs", key, list[Pair], lambda: pair_graphs(reference.graph, graph, fingerprints))
+    if feeder.reading.converts:
+        _unpair_conversions(reference.graph, pairs)
     for pair in pairs:
         holds_batch = slots > 1 and pair.op in ("Reshape", "Expand")
         if holds_batch or (feeder.feeding.top and not pair.sources):  # The first layer may hold the pixels' scale.
             pair.difference = None
     return pairs
+
+
+def _unpair_conversions(reference: Graph, pairs: list[Pair]) -> None:
+    """Where the last nodes write a convention, their tensors stand in the place of the reference's, but are others."""
+    last = {name for name in tail_of(reference) if not learns(reference, reference.producer[name])}
+    outputs, converted = {spec.name for spec in reference.outputs}, set[str]()
+    for pair in (pair for pair in pairs if pair.reference in last):
+        written_otherwise = not pair.proven and pair.op != "Reshape" and (pair.difference or pair.reference in outputs)
+        if written_otherwise or not converted.isdisjoint(pair.sources):
+            converted.add(pair.tensor)
+            pair.reference = pair.difference = None
 
 
 class Pulled:

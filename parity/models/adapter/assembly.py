@@ -105,6 +105,7 @@ class Assembly(Reading):
         self.pieces = list({id(piece): piece for source in self._sources for piece in source.pieces}.values())
         self._losses = _Losses(ending, self._sources)
         self.error = float(np.mean([piece.error for piece in self.pieces]))
+        self.converts = any(piece.field.convention.words for piece in self.pieces)
         self.unused = [name for name in outputs if all(piece.output != name for piece in self.pieces)]
         self.words = list(dict.fromkeys(self._describe()))
 

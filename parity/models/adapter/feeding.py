@@ -74,10 +74,24 @@ class Feeding:
     def _unprocessed(self, array: Array, dtype: str) -> Array:
         settings, planar = self.settings, self.settings.layout == "nchw"
         if top := 255 if dtype == "uint8" else self.top:
-            mean, std = (np.reshape(x, (3, 1, 1) if planar else 3) for x in (settings.mean, settings.std))
-            array = (array * np.float32(std) + np.float32(mean)) * np.float32(settings.divisor * top / 255)
+            mean, std = self._mean_and_std()
+            array = (array * std + mean) * np.float32(settings.divisor * top / 255)
             array = np.rint(array).clip(0, 255) if dtype == "uint8" else array
         return np.flip(array, 1 if planar else 3) if self.swapped else array
+
+    def processed(self, array: Array) -> Array:
+        """What the deployment makes of an image that it is given, in the reference's layout."""
+        settings, planar = self.settings, self.settings.layout == "nchw"
+        array = np.flip(array, 1 if planar else 3) if self.swapped else array
+        if self.top and array.dtype.kind == "f":
+            mean, std = self._mean_and_std()
+            array = (array / np.float32(settings.divisor * self.top / 255) - mean) / std
+        return np.ascontiguousarray(array)
+
+    def _mean_and_std(self) -> tuple[Array, Array]:
+        shape = (3, 1, 1) if self.settings.layout == "nchw" else (3,)
+        mean, std = np.array([self.settings.mean, self.settings.std], np.float32).reshape(2, *shape)
+        return mean, std
 
     def rivals(self, graph: Graph | None, feeds: Tensors) -> Iterator["Feeding"]:
         """The ways to feed it an image that are worth a run, the likeliest first.

@@ -20,6 +20,8 @@ class Reading(ABC):
     """The stage whose output it gives."""
     plain = False
     """It only names the outputs and lays them out as their shapes declare."""
+    converts = False
+    """Some values are written in another convention than the reference's."""
     error = 0.0
     """How far it is from the reference on the probe, as `mismatch` counts."""
     words: Sequence[str] = ()

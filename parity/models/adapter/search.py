@@ -74,6 +74,25 @@ def adapter_for(
     return reader.adapter(fed, best[1], lambda sample: run(fed.inputs([reference.feeds(sample)])))
 
 
+def reading_at(
+    reference: Reference,
+    adapter: Adapter,
+    size: tuple[int, int],
+    specs: tuple[TensorSpec, ...],
+    outputs: Tensors,
+    slots: int,
+) -> Reading:
+    """For another input size, at which the reference outputs `specs`. Slot 0 of `outputs` is the first sample's."""
+    if isinstance(usual := adapter.reading, Named):
+        return Named(specs, "it", usual.sources)
+    resized = Reference(replace(reference.job, options=reference.job.options | {"imgsz": list(size)}))
+    sample = reference.samples[0]
+    reading = OutputReader(resized, Probe(sample, resized.trace(sample)), "it").read(outputs, slots)
+    if reading.stage != usual.stage:
+        raise unlike("it", outputs, specs)
+    return reading
+
+
 def _is_taskless(reference: Reference) -> bool:
     return not reference.pipeline.after and not isinstance(reference.pipeline.before, Preprocess)
 
