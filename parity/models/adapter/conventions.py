@@ -3,12 +3,13 @@
 Each reads an array of `[channels, cells]`.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 
 import numpy as np
 
+from parity.core.detections import Columns
 from parity.core.tensors import Array, DeviceArray
 from parity.models.adapter import arrays
 
@@ -61,13 +62,25 @@ def of_boxes(own: str | None, size: tuple[int, int], formats: tuple[str, ...] = 
         yield Convention(f"its boxes are {name}, in 0 to 1", partial(_times, unit))
 
 
-def of_points(channels: int, size: tuple[int, int]) -> Iterator[Convention]:
+def of_points(columns: Columns, size: tuple[int, int]) -> list[Convention]:
     """For key points in pixels, with or without a visibility each."""
-    yield AS_IT_IS
-    for point in ([size[1], size[0], 1], [size[1], size[0]]):
-        if channels % len(point) == 0:
-            factors = np.array(point * (channels // len(point)), np.float32)
-            yield Convention("its key points are in 0 to 1", partial(_scaled, factors))
+    factors = np.array([size[1], size[0], 1][: columns.point_values] * columns.keypoints, np.float32)
+    return [
+        AS_IT_IS,
+        *[Convention("its key points are in 0 to 1", partial(_scaled, factors))] * bool(columns.keypoints),
+    ]
+
+
+def decoded(grids: Sequence[tuple[int, ...]], strides: Sequence[int]) -> Convention:
+    """For boxes whose centre is in cells from their cell's corner, and whose size is the logarithm of cells."""
+    cells = np.hstack([np.indices(grid, np.float32)[::-1].reshape(2, -1) for grid in grids])
+    steps = np.repeat(strides, np.prod(grids, 1)).astype(np.float32)
+
+    def read(boxes: DeviceArray) -> DeviceArray:
+        boxes = boxes / arrays.beside(boxes, steps)
+        return arrays.joined([boxes[:2] - arrays.beside(boxes, cells), arrays.log(boxes[2:].clip(1e-6, None))])
+
+    return Convention("its boxes are decoded to pixels", read)
 
 
 def _logit(values: DeviceArray) -> DeviceArray:

@@ -9,13 +9,14 @@ from typing import Literal
 
 import numpy as np
 
-from parity.core.tensors import Array, DeviceArray
+from parity.core.tensors import Array, DeviceArray, Tensors
 from parity.graph.tail import learns
 from parity.models.adapter import arrays, conventions
 from parity.models.adapter.conventions import AS_IT_IS, Convention
 from parity.models.adapter.ending import Ending
 from parity.models.reference import Reference
-from parity.stages.heads import AnchorHead, DecodedHead, DistributionHead, ObjectnessHead
+from parity.stages.function import FunctionHead
+from parity.stages.heads import AnchorHead, CellHead, DecodedHead, DistributionHead, Head, ObjectnessHead
 from parity.stages.preprocess import Preprocess
 
 Summary = Literal["", "product", "best", "class", "sum"]
@@ -24,6 +25,7 @@ Summary = Literal["", "product", "best", "class", "sum"]
 _FAINT = 0.3
 """Scores with a smaller norm hold no object, and an INT8 file may round them all to 0."""
 
+_POINTS = "key points"
 _ARITHMETIC = frozenset({"Add", "Sub", "Mul", "Div", "Pow", "Exp"})
 
 
@@ -130,7 +132,7 @@ class Fields:
 
     def __init__(self, reference: Reference, ending: Ending, strict: bool = False) -> None:
         self.ending, self._reference, self._strict = ending, reference, strict
-        self._head = getattr(reference.pipeline, "head", None)
+        self._head: Head | None = getattr(reference.pipeline, "head", None)
         self.counts = self._counts()
         self.levels = {size for sizes in ending.levels.values() for size in sizes}
         """The numbers of cells that one level of the head may have."""
@@ -145,34 +147,45 @@ class Fields:
             found.setdefault((*edges, field.convention, *field.kind[2:]), field)
         self.all = list(found.values())
 
+    def _parts(self, tensors: Tensors) -> Tensors:
+        """Views of the outputs that hold one quantity each. Key points stay together, as they lie in every file."""
+        outputs, head = {name: tensors[name] for name in self.ending.outputs}, self._head
+        if isinstance(head, FunctionHead) or not self._reference.pipeline.after:
+            return {f"output {place}": array for place, array in enumerate(outputs.values())}
+        parts = dict(self._reference.pipeline.parts(outputs))
+        if head and head.columns.keypoints:
+            values = [parts.pop(name) for name in list(parts)[-head.columns.point_values :]]
+            points = np.stack(values, 2).reshape(1, -1, values[0].shape[-1])
+            parts[_POINTS] = points.swapaxes(1, 2) if parts["boxes"].shape[-1] == 4 else points
+        return parts
+
     def _counts(self) -> set[int]:
         ending, head = self.ending, self._head
         if isinstance(head, AnchorHead):
             return {math.prod(grid) for grid in head.grids}
         found = {*ending.grids, *ending.levels, *(size for sizes in ending.levels.values() for size in sizes)}
-        parts = self._reference.pipeline.parts({name: ending.values[name] for name in ending.outputs})
-        if "boxes" in parts:
+        if "boxes" in (parts := self._parts(ending.values)):
             return found | {parts["boxes"].size // 4}
         shapes = [ending.values[name].shape for name in ending.outputs]
         return found | {size for shape in shapes for size in (shape[1:] if len(shape) == 3 else [1] * (len(shape) < 3))}
 
     def _of_outputs(self) -> Iterator[Field]:
-        ending, parts = self.ending, self._reference.pipeline.parts
-        values, numbers = (
-            parts({name: side[name] for name in ending.outputs}) for side in (ending.values, ending.numbers)
-        )
+        values, numbers, head = self._parts(self.ending.values), self._parts(self.ending.numbers), self._head
+        rows_first = "boxes" in values and values["boxes"].shape[-1] == 4
         found: dict[str, Field] = {}
-        ranked = "boxes" in values and not isinstance(self._head, DecodedHead | ObjectnessHead)
         for name, part in values.items():
             if part.dtype.kind != "f" or numbers[name].dtype != np.int32:  # It is computed, not a view.
                 continue
-            rows_first = "boxes" in values and values["boxes"].shape[-1] == 4
             fitting = sorted(views(part.shape, self.counts), key=lambda view: view.cells == 1)
+            if part.ndim == 3 and not rows_first and "boxes" not in values:  # The longer axis counts the cells.
+                fitting.sort(key=lambda view: -view.cells)
             for view in fitting[-1:] if rows_first and part.ndim == 3 else fitting[:1]:
                 role = "map" if name.startswith("stride") else name.partition(",")[0]
-                found[name] = field = Field(role, "", view(numbers[name]), view(part), ranked=ranked)
+                found[name] = field = Field(
+                    role, "", view(numbers[name]), view(part), ranked=bool(head and head.reorders)
+                )
                 yield from (replace(field, convention=convention) for convention in self._conventions(field))
-        if isinstance(self._head, DecodedHead | ObjectnessHead) and "scores" in found and not self._strict:
+        if isinstance(head, DecodedHead | ObjectnessHead) and not self._strict:
             yield from _summaries(found["scores"], found.get("objectness"))
 
     def _conventions(self, field: Field) -> Iterable[Convention]:
@@ -182,13 +195,14 @@ class Fields:
         if isinstance(head, AnchorHead | DistributionHead):
             squashed = field.role == "scores" or getattr(head, "formula", "") == "square"
             return [AS_IT_IS, *[conventions.AFTER_SIGMOID] * squashed]
-        if field.role == "boxes" and field.width == 4 and field.values.max() > 2:
+        if field.role == "boxes" and isinstance(head, CellHead):
+            return [AS_IT_IS, conventions.decoded(head.grids, head.strides)]
+        if field.role == "boxes" and field.values.max() > 2:
             own = conventions.CENTRE if isinstance(head, DecodedHead | ObjectnessHead) else None
-            formats = conventions.BOX_FORMATS[: 2 if self._strict else None]
-            return conventions.of_boxes(own, before.size, formats)
-        if field.role.replace(" ", "") == "keypoints":
-            return conventions.of_points(field.width, before.size)
-        if head is not None:
+            return conventions.of_boxes(own, before.size, conventions.BOX_FORMATS[: 2 if self._strict else None])
+        if head and field.role == _POINTS:
+            return conventions.of_points(head.columns, before.size)
+        if head:
             squashed = field.role in ("scores", "objectness") and _are_fractions(field.values)
             squashed &= self.ending.graph is None  # A graph has the logits themselves.
             return [AS_IT_IS, *[conventions.BEFORE_SIGMOID] * squashed]

@@ -6,6 +6,7 @@ from itertools import permutations, product
 
 import numpy as np
 
+from parity.core.detections import Columns
 from parity.core.errors import InputError
 from parity.core.tensors import Array, DeviceArray, Tensors, first, to_numpy
 from parity.models.adapter import conventions
@@ -64,13 +65,13 @@ class Rows(Reading):
         return found
 
 
-def read_rows(probe: Probe, outputs: Tensors, slots: int, size: tuple[int, int], points: bool) -> Rows | None:
-    """The reading whose rows are nearest to the reference's. `points`: the values after the class are key points."""
+def read_rows(probe: Probe, outputs: Tensors, slots: int, size: tuple[int, int], own: Columns) -> Rows | None:
+    """The reading whose rows are nearest to the reference's."""
     wanted = first(probe.trace[STAGE])
     extras, found = wanted.shape[1] - 6, []
     for frame in _frames(probe.outputs, outputs, slots):
         table = frame.table(outputs, 0)
-        scales = conventions.of_points(extras, size) if points else [AS_IT_IS]
+        scales = conventions.of_points(own, size)
         ways = list(product(conventions.of_boxes(conventions.CORNERS, size), scales))
         for columns in _arrangements(frame, finite(table), extras):
             for index, (boxes, scale) in enumerate(ways):

@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+from parity.core.detections import PLAIN
 from parity.core.errors import InputError, ParityError
 from parity.core.tensors import Sample, Tensors, TensorSpec, specs_of
 from parity.graph.model import Graph
@@ -170,8 +171,7 @@ class OutputReader:
         before = self._pipeline.before
         if rows.STAGE not in self._pipeline.order or not isinstance(before, Preprocess):
             return None
-        points = any(name.replace(" ", "") == "keypoints" for name in self._pipeline.parts(self.probe.outputs))
-        found = rows.read_rows(self.probe, outputs, slots, before.size, points)
+        found = rows.read_rows(self.probe, outputs, slots, before.size, getattr(self._pipeline, "columns", PLAIN))
         if found is None or (len(found.untouched) < len(self.probe.outputs) - 1 and "masks" in self._pipeline.order):
             return None
         return found

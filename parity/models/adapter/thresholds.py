@@ -46,7 +46,10 @@ def fit_thresholds(reference: Reference, rows_of: Callable[[Sample], Array]) -> 
 
     def unmatched(ours: list[Array], score: float) -> int:
         sides = zip(ours, kept, floors, strict=True)
-        pairs = (match(a[a[:, SCORE] > max(score, floor)], b[b[:, SCORE] > floor]) for a, b, floor in sides)
+        pairs = (
+            match(a[a[:, SCORE] > max(score, floor)], b[b[:, SCORE] > floor], columns=nms.columns)
+            for a, b, floor in sides
+        )
         return sum(len(pair.lost) + len(pair.new) for pair in pairs)
 
     own = nms.settings.iou_threshold, nms.settings.class_agnostic
