@@ -39,6 +39,8 @@ class Chain:
         for name in route.pipeline.order:
             with np.errstate(all="ignore"):  # A broken model's outputs may be infinite.
                 trace[name] = self._step(route, name, trace)
+            if name != "engine" and isinstance(route.own.get(name), EngineStage) and len(trace[name]) > 1:
+                trace |= self._parted(name, trace)
             if name == until:
                 break
         return trace
@@ -50,6 +52,14 @@ class Chain:
     def supply(self, stage: EngineStage, feeds: Tensors, outputs: Tensors) -> None:
         """Outputs that were computed apart, as in a batch."""
         self._done[stage, id(feeds)] = outputs
+
+    def _parted(self, name: str, trace: Trace) -> Trace:
+        """An engine with NMS inside gives its rows, then the outputs that NMS does not touch, such as prototypes."""
+        others = {key: array for key, array in trace[name].items() if key != name}
+        return {
+            "engine": self._once(("engine", id(trace[name])), lambda: trace["engine"] | others),
+            name: self._once((name, id(trace[name])), lambda: {name: trace[name][name]}),
+        }
 
     def _step(self, route: Route, name: str, trace: Trace) -> Tensors:
         own, feeds = route.own.get(name), trace.get(route.pipeline.before.name, {})

@@ -31,11 +31,7 @@ def nms_settings(graph: Graph) -> dict[str, Any]:
     """`[decode]` and `[nms]` as a case file has them, as far as the graph shows them."""
     node = suppression_in(graph)
     if node is None:
-        # Overlaps that no operator knows, such as those of turned boxes, are written out. The score comes first.
-        limits: list[float | None] = [*dict.fromkeys(_thresholds(graph, graph.nodes)), None, None]
-        score, overlap = limits[:2]
-        found = {"score_threshold": score, "multi_label": False}, {"iou_threshold": overlap}
-        return _tables(*found) if overlap else {}
+        return _written_out(graph)
     if names := _PLUGINS.get(node.op_type):
         given = attributes(node)
         score, overlap, most = (given.get(name) for name in names)
@@ -43,16 +39,32 @@ def nms_settings(graph: Graph) -> dict[str, Any]:
         nms["class_agnostic"] = bool(given.get("class_agnostic"))
         return _tables({"score_threshold": _short(score), "multi_label": True}, nms)
     most, overlap, score = (_scalar(graph, name) for name in (*node.input[2:], "", "", "")[:3])
-    to_boxes, to_scores = (nodes_between(graph, (), [name]) for name in node.input[:2])
+    to_scores = nodes_between(graph, (), node.input[1:2])
     score = max([*_thresholds(graph, to_scores), score or 0.0])
     best_only = any(one.op_type in ("ReduceMax", "ArgMax") for one in _in_tail(graph, to_scores))
-    # With one score for each box, classes stay apart only if each one's boxes are shifted by its index.
-    shifted = any(one.op_type == "ArgMax" for one in _in_tail(graph, to_boxes))
+    shifted = _reads_classes(graph, node.input[0])
     by_class = _classes(graph, node.input[1]) not in (0, 1)
     caps = [*_caps(graph, node), *[most] * (best_only and not by_class)]
     nms = {"iou_threshold": overlap or 0.0, "class_agnostic": best_only and not shifted and not by_class}
     nms["max_detections"] = min((int(cap) for cap in caps if cap and 0 < cap < _NO_LIMIT), default=None)
     return _tables({"score_threshold": score, "multi_label": not best_only}, nms)
+
+
+def _written_out(graph: Graph) -> dict[str, Any]:
+    """No operator knows the overlap of turned boxes. Of the two thresholds in such a graph, the score's comes first."""
+    tests = [node for node in graph.nodes if node.op_type in (*_ABOVE, *_BELOW)]
+    limits = {value: node for node in tests for value in _thresholds(graph, [node])}
+    if len(limits) != 2:
+        return {}
+    score, overlap = limits
+    shifted = _reads_classes(graph, limits[overlap].output[0])
+    decode = {"score_threshold": score, "multi_label": False}
+    return _tables(decode, {"iou_threshold": overlap, "class_agnostic": not shifted})
+
+
+def _reads_classes(graph: Graph, name: str) -> bool:
+    """With one score for each box, classes stay apart only if each one's boxes are shifted by its index."""
+    return any(node.op_type == "ArgMax" for node in _in_tail(graph, nodes_between(graph, (), [name])))
 
 
 def _tables(decode: dict[str, Any], nms: dict[str, Any]) -> dict[str, Any]:
@@ -128,7 +140,8 @@ def _before_choices(graph: Graph) -> list[str]:
 
     def whole(name: str) -> str:
         node = graph.producer[name]
-        moved = node.op_type in MOVES - {"Concat"} or node.op_type == "Identity"
-        return whole(node.input[0]) if moved and node.input[0] in tail else name
+        sources = [source for source in node.input if source in graph.activations]  # A Concat of one only pads.
+        moved = node.op_type in {*MOVES, "Identity"} and len(sources) == 1 and sources[0] in tail
+        return whole(sources[0]) if moved else name
 
     return list(dict.fromkeys(map(whole, found)))

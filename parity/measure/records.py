@@ -85,7 +85,7 @@ class Recorder:
             routes = self._routes[side] = [subject.route(self.pipeline, side.stages)]
             if self.comparing:
                 routes += subject.baseline(self.pipeline), subject.route(deployed, side.stages)
-                routes.append(subject.baseline(deployed))
+                routes += subject.baseline(deployed), Route(deployed)
         return self._routes[side]
 
     def groups(self, sides: Iterable[Side]) -> list[list[Side]]:
@@ -130,9 +130,10 @@ class Recorder:
         if len(traces) == 1:
             record = Record(self.metric.keep(sample, traces[0]))
         else:
-            (scored, baseline, actual, expected), pipeline = traces, self.reference.pipeline
+            (scored, baseline, actual, expected, whole), pipeline = traces, self.reference.pipeline
             record = self.compare(sample, baseline, scored, pipeline.agreement(expected, actual))
-            record.errors = output_errors(pipeline, expected["engine"], actual["engine"], sample.name)
+            wanted = self.subjects[side.target].comparable(whole["engine"], actual["engine"])
+            record.errors = output_errors(pipeline, wanted, actual["engine"], sample.name)
         spoilt = (name for name in self.routes(side)[0].own if not all_finite(traces[0][name]))
         record.predictions.spoilt = next(spoilt, "")
         return record

@@ -49,8 +49,8 @@ class EngineDiagnosis:
             if table and not findings and self.engine.precision not in QUANTISED:
                 findings = added_findings(target.name, table, stage.problem)
             findings = findings or self._from_outputs(fix)
-        if reference.case.shapes or (reference.job.artifact and self.subject.adapter.plain):
-            findings = ShapeCheck(reference, self.engine, stage.isolated).add_to(target, findings)
+        if reference.case.shapes or reference.job.artifact:
+            findings = ShapeCheck(reference, self.engine, stage.isolated, self.subject.adapter).add_to(target, findings)
         if table:
             record_layers(table, findings, target, dumper)
         elif self.engine.graph is None:

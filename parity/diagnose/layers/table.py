@@ -77,8 +77,9 @@ def compare_layers(
         summed.finish_image(image)
         alone.finish_image(image)
         sides = _copied(wanted), _copied(adapter.outputs(probed, 0, feeds))
+        sides = adapter.comparable(*sides), sides[1]
         if watch:
-            watch(image, feeds, adapter.comparable(*sides), sides[1])
+            watch(image, feeds, *sides)
         if isolate and first is None:
             first = isolated.totals(), *sides
 

@@ -38,6 +38,14 @@ class Named(Reading):
             found[spec.name] = view
         return found
 
+    def require_batch(self, outputs: Tensors, slots: int) -> None:
+        """Rows that belong to no slot would never be compared."""
+        for spec in self._specs:
+            name = (self.sources or {}).get(spec.name, "")
+            batched = name and spec.shape[:1] == (1,) and outputs[name].ndim == len(spec.shape)
+            if batched and len(outputs[name]) != slots:
+                raise InputError(f"{self._what} outputs {list(outputs[name].shape)} as {name}, for a batch of {slots}")
+
     def comparable(self, wanted: Tensors, got: Tensors | None) -> Tensors:
         return {name: array for name, array in wanted.items() if name not in self.missing} if self.missing else wanted
 

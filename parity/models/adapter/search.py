@@ -54,7 +54,9 @@ def adapter_for(
     plain = adapter_by_shape(reference, inputs, what)
     takes_images = isinstance(reference.pipeline.before, Preprocess)
     same_names = graph is not None and [x.name for x in graph.outputs] == [x.name for x in reference.output_specs]
-    if (reference.job.artifact is None and (graph is None or same_names)) or (same_names and _is_taskless(reference)):
+    if reference.job.artifact is None and (graph is None or same_names):
+        return plain
+    if graph and same_names and _is_taskless(reference) and _declares_the_same(reference, graph):
         return plain
     reader = OutputReader(reference, Probe.of(reference), what, graph)
     best: tuple[Feeding, Reading] | None = None
@@ -94,6 +96,11 @@ def reading_at(
     return reading
 
 
+def _declares_the_same(reference: Reference, graph: Graph) -> bool:
+    pairs = zip(graph.outputs, reference.example_outputs.values(), strict=True)
+    return all(spec.accepts(array.shape) for spec, array in pairs)
+
+
 def _is_taskless(reference: Reference) -> bool:
     return not reference.pipeline.after and not isinstance(reference.pipeline.before, Preprocess)
 
@@ -115,6 +122,7 @@ class OutputReader:
         with np.errstate(all="ignore"):
             named = read_named(specs, outputs, self.probe.outputs, self._what, by_value)
             if named and self._is_enough(named):
+                named.require_batch(outputs, slots)
                 return self._in_own_shapes(named, outputs, slots)
             found = self._of_other_shapes(outputs, slots)
         if found is None:
