@@ -132,8 +132,9 @@ class Checker:
             if request.gate_alone:
                 raise
             evidence = self._examine(whole, subject, policy, request)
-            evidence.stages.append(StageEvidence(name=GATE, summary=str(error), empty=True))
-            evidence.obstacles.append(str(error))
+            asked = policy.gate_must_decide  # Otherwise --max-drop alone implied it.
+            evidence.stages.append(StageEvidence(name=GATE, summary=str(error), empty=asked, checked=asked))
+            evidence.obstacles += [str(error)] * asked
             return evidence
         estimating = gated.accuracy.decision == "undecided" and not policy.gate_must_decide
         reference = whole.variant(whole.samples.only(gated.suspects)) if request.gate_alone else whole

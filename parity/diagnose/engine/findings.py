@@ -13,6 +13,7 @@ from parity.diagnose.engine.export import export_finding, export_problem
 from parity.diagnose.engine.shapes import ShapeCheck
 from parity.diagnose.engine.slots import slot_findings
 from parity.diagnose.layers.findings import added_findings, layer_findings
+from parity.diagnose.layers.fused import fusion_notes
 from parity.diagnose.layers.table import LayerTable, compare_layers, inspected_layers, layered, record_layers
 from parity.execute.subject import RuntimeSubject
 from parity.models.reference import Reference
@@ -78,6 +79,7 @@ class EngineDiagnosis:
             reference if reference.case.dump_layers else reference.variant(reference.samples.only(self._worst(count)))
         )
         table = compare_layers(chosen, layered(self.subject), adapter=self.subject.adapter)
+        self.target.notes += fusion_notes(table)
         return table, layer_findings(name, table)
 
     def _worst(self, count: int) -> Sequence[str]:
@@ -98,6 +100,7 @@ class EngineDiagnosis:
             self.target.notes.append(f"other biases in {len(corrected)} of its layers were taken for bias correction")
         stage.problem = stage.problem or (blame.screen() if screening else "")
         if not stage.problem and not findings:
+            blame.note_costliest(table)
             return findings, False
         proven = [] if stage.problem else findings  # Then they, and not its drop, are why it fails.
         findings, explained = blame.explain(findings, table)

@@ -137,12 +137,7 @@ class ShapeCheck:
     engine: Engine
     usual: dict[str, Stats]
     """The error at the case's own size. Another shape is at fault only if its error is well beyond this one's."""
-    found: Adapter | None = None
-    """Without one, the engine takes and gives the reference's own tensors."""
-
-    @cached_property
-    def adapter(self) -> Adapter:
-        return self.found or adapter_by_shape(self.reference, self.engine.inputs)
+    adapter: Adapter
 
     @cached_property
     def _precision(self) -> Precision:
