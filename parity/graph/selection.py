@@ -112,8 +112,8 @@ def _caps(graph: Graph, suppression: NodeProto) -> Iterator[float | None]:
         if node.op_type == "TopK" and len(node.input) > 1:
             yield _scalar(graph, node.input[1])
         if node.op_type == "Slice" and len(node.input) > 2 and node.input[0] in graph.activations:
-            start, end, axis = (_scalar(graph, name) for name in [*node.input[1:], ""][:3])
-            yield end if start == 0 and not axis else None
+            start, end, *axes = (_scalar(graph, name) for name in list(node.input)[1:4])
+            yield end if start == 0 and not any(axes) else None
 
 
 def without_choices(graph: Graph) -> Graph:

@@ -11,7 +11,7 @@ from parity.core.tensors import Array, DeviceArray, Tensors
 from parity.graph.model import Graph
 from parity.graph.nodes import attributes, reads
 from parity.graph.session import Session
-from parity.graph.tail import MOVES, part_between, tail_of
+from parity.graph.tail import MOVES, learns, part_between, tail_of
 
 if TYPE_CHECKING:
     from parity.graph.replay import Replay
@@ -86,7 +86,9 @@ class Ending:
     @cached_property
     def grids(self) -> set[int]:
         """The numbers of cells in its maps."""
-        maps = (self.values[name].shape for name in self.origins if self._op(name) in ("", "Conv", "Mul", "Sigmoid"))
+        graph = self.graph
+        given = (x for x in self.origins if x in self.outputs or (graph and learns(graph, graph.producer[x])))
+        maps = (self.values[name].shape for name in given)
         return {shape[2] * shape[3] for shape in maps if len(shape) == 4}
 
     @cached_property

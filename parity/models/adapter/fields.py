@@ -176,7 +176,8 @@ class Fields:
         for name, part in values.items():
             if part.dtype.kind != "f" or numbers[name].dtype != np.int32:  # It is computed, not a view.
                 continue
-            fitting = sorted(views(part.shape, self.counts), key=lambda view: view.cells == 1)
+            of_boxes = {values["boxes"].size // 4} if "boxes" in values and part.ndim < 4 else None
+            fitting = sorted(views(part.shape, of_boxes or self.counts), key=lambda view: view.cells == 1)
             if part.ndim == 3 and not rows_first and "boxes" not in values:  # The longer axis counts the cells.
                 fitting.sort(key=lambda view: -view.cells)
             for view in fitting[-1:] if rows_first and part.ndim == 3 else fitting[:1]:
