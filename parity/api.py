@@ -9,6 +9,8 @@ from parity.core.errors import InputError, ParityError
 from parity.core.results import Results
 
 if TYPE_CHECKING:
+    from parity.commands.rebuild import Builds
+    from parity.commands.reduce import Reduced
     from parity.commands.session import Run
     from parity.compare.diff_results import Diff
     from parity.models.job import Job
@@ -25,6 +27,8 @@ __all__ = [
     "layers",
     "load_results",
     "probes",
+    "rebuild",
+    "reduce",
     "repair",
     "report",
     "run",
@@ -138,6 +142,24 @@ def probes(model: str | Path | None = None, **options: Any) -> list[Path]:
     from parity.models.job import Job
 
     return Worker(Job.of(model, **options)).run(write_probes)
+
+
+def reduce(model: str | Path | None = None, **options: Any) -> "Reduced":
+    """Write `out`/reduced: the smallest graph that the runtime gets wrong, with its inputs, outputs and a script."""
+    from parity.commands.reduce import reduce
+    from parity.execute.worker import Worker
+    from parity.models.job import Job
+
+    return Worker(Job.of(model, **options)).run(reduce)
+
+
+def rebuild(model: str | Path | None = None, *, times: int = 3, **options: Any) -> "Builds":
+    """Build one TensorRT engine `times` times, and compare the builds' results and kernels in `out`/builds.json."""
+    from parity.commands.rebuild import rebuild
+    from parity.execute.worker import Worker
+    from parity.models.job import Job
+
+    return Worker(Job.of(model, **{"backend": "tensorrt"} | options)).run(partial(rebuild, times=times))
 
 
 def load_results(path: str | Path) -> Results:

@@ -102,6 +102,8 @@ class ProgramEvidence:
         check = next((check for check in self._checks if "engine" in check.span), self._checks[0])
         if isinstance(check, OutputsCheck):
             self.findings += check.findings(self.plan.name, *problem)
+            self.target.notes = list(dict.fromkeys([*self.target.notes, *check.notes]))
+            self.target.precision = check.precision
             return
         cause = unknown_cause(check.span, problem.message, "engine" if "engine" in check.span else None)
         agreement = self.target.agreement or Agreement()
