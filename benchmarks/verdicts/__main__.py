@@ -108,13 +108,13 @@ def report_score_faults(metric, kept, arguments):
 def report(title, table, each):
     true, passed, failed, held, views, _ = table.T
     harmful, sound = true >= HARMFUL, true <= SOUND
-    print(
-        f"{title}: {len(table) // each} deployments; "
-        f"{harmful.sum() // each} harmful pass {passed[harmful].mean():.1%}; "
-        f"{sound.sum() // each} sound do not pass {1 - passed[sound].mean():.1%} (fail {failed[sound].mean():.1%}), "
-        f"on {views[sound].mean():.0f} views; the 90% interval holds {held.mean():.1%}",
-        flush=True,
-    )
+    parts = [f"{title}: {len(table) // each} deployments"]
+    if harmful.any():
+        parts.append(f"{harmful.sum() // each} harmful pass {passed[harmful].mean():.1%}")
+    if sound.any():
+        rates = f"{1 - passed[sound].mean():.1%} (fail {failed[sound].mean():.1%})"
+        parts.append(f"{sound.sum() // each} sound do not pass {rates}, on {views[sound].mean():.0f} views")
+    print(*parts, f"the 90% interval holds {held.mean():.1%}", sep="; ", flush=True)
 
 
 def main():

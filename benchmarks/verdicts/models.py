@@ -53,29 +53,16 @@ def real(family, weights, side, decode, folder):
     return _detector(reference, reference.samples[:-CALIBRATION], coco, decode)
 
 
-def resnet18(folder):
+def on_crops(name, folder):
+    """One of timm's, cut down to the classes that COCO has too, on crops of COCO's labelled objects."""
     import timm
 
-    module = timm.create_model("resnet18.a1_in1k", pretrained=True).eval()
-    return _on_crops(module, module.fc, folder)
-
-
-def yolov8n_cls(folder):
-    from ultralytics.nn.tasks import torch_safe_load
-
-    module = torch_safe_load(str(data("field", "yolov8n-cls_8.0.58.pt")))[0]["model"].float().eval()
-    module.names, module.transforms = list(IMAGENET), None
-    plain = {"mean": (0, 0, 0), "std": (1, 1, 1)}
-    return _on_crops(module, module.model[-1].linear, folder, preprocess=plain)
-
-
-def _on_crops(module, last, folder, **options):
-    """An ImageNet classifier, cut down to the classes that COCO has too, on crops of COCO's labelled objects."""
-    for parameter in last.parameters():
+    module = timm.create_model(name, pretrained=True).eval()
+    for parameter in module.get_classifier().parameters():
         parameter.data = parameter.data[list(IMAGENET.values())]
     if not (folder / "crops").exists():
         _write_crops(folder / "crops")
-    reference = Reference(Job.of("classifier", weights=module, images=folder / "crops", imgsz=128, **options))
+    reference = Reference(Job.of("classifier", weights=module, images=folder / "crops", imgsz=128))
     return Model(reference, reference.samples[: -reference.case.calibration_count], truth.Classes(list(IMAGENET)))
 
 
@@ -124,14 +111,14 @@ FITTED = {
     "bundled classifier": partial(bundled, "classifier", None),
     "bundled unet": partial(bundled, "unet", None),
     "yolov8n": partial(real, "yolov8", "yolov8n.pt", 320, truth.yolov8_rows),
-    "resnet18": resnet18,
+    "resnet18": partial(on_crops, "resnet18.a1_in1k"),
     "bundled yolov8-seg": partial(bundled, "yolov8-seg", truth.yolov8_rows),
 }
 """The models that the estimator's constants and the limits were set on."""
 HELD_OUT = {
     "bundled yolov5": partial(bundled, "yolov5", truth.yolov5_rows),
     "yolov5n": partial(real, "yolov5", "yolov5n.pt", 320, truth.yolov5_rows),
-    "yolov8n-cls": yolov8n_cls,
+    "mobilenetv3": partial(on_crops, "mobilenetv3_small_100.lamb_in1k"),
     "bundled yolov3": partial(bundled, "yolov3", truth.yolov3_rows),
     "yolov8n-seg": partial(real, "yolov8-seg", "yolov8n-seg.pt", 256, truth.yolov8_rows),
 }

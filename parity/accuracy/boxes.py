@@ -18,10 +18,8 @@ from parity.core.case import Case
 from parity.core.errors import InputError
 from parity.core.results import Agreement
 from parity.core.tensors import Array, Sample, Trace, first
+from parity.io.label_formats import read_objects
 from parity.io.labels import Labels, Objects
-from parity.io.labels_coco import read_coco
-from parity.io.labels_yolo import read_yolo
-from parity.io.text import is_yaml
 from parity.stages.detection import DetectionPipeline
 
 
@@ -62,8 +60,7 @@ class BoxMetric(Metric):
         return [f"only detections above {cut:g} are scored, which lowers mAP"] if cut > 0.01 else []
 
     def read_labels(self, source: Path, images: Mapping[str, Path]) -> Labels[Objects]:
-        read = read_yolo if source.is_dir() or is_yaml(source) else read_coco
-        labels = read(source, images, self.case.names, self.classes, self.with_masks)
+        labels = read_objects(source, images, self.case.names, self.classes, self.with_masks)
         if not any((truth.rows[:, 6] == 0).any() for truth in labels.truths.values()):
             raise InputError(f"{source}: there is no labelled object in these images")
         return labels

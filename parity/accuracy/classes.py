@@ -5,7 +5,7 @@ from pathlib import Path
 
 import numpy as np
 
-from parity.accuracy.expected_top1 import expected_loss
+from parity.accuracy.expected_top1 import expected_loss, loss_from_changes
 from parity.accuracy.metric import EstimatorError, Metric, Predictions, Score, Scores, ratio
 from parity.core.case import Case
 from parity.core.results import Agreement
@@ -20,7 +20,7 @@ class ClassMetric(Metric):
 
     figures = ("top-1", "top-5")
     demo_labels = "images"
-    estimator_error = EstimatorError(relative=0.2, luck=0.12, per_input=1.5)
+    estimator_error = EstimatorError(relative=0.2, luck=0.08, per_input=1.0, per_view=0.8)
 
     def __init__(self, pipeline: ClassPipeline, case: Case) -> None:
         super().__init__(pipeline, case)
@@ -70,4 +70,9 @@ class ClassMetric(Metric):
             yield {(labels.truths[name], int(best)) for best in kept.rows(2)[:1, 0]}
 
     def drop_terms(self, reference: Predictions, target: Predictions) -> Array:
-        return np.array([[expected_loss(reference.rows(2), target.rows(2)), 1]])
+        """The expected loss, and 1 if the best class has changed."""
+        ours, theirs = reference.rows(2), target.rows(2)
+        return np.array([[expected_loss(ours, theirs), not np.array_equal(ours[:1, 0], theirs[:1, 0])]])
+
+    def expected_drop(self, drop_terms: Array) -> float:
+        return max(float(drop_terms[:, 0].mean()), loss_from_changes(int(drop_terms[:, 1].sum()), len(drop_terms)))

@@ -27,7 +27,8 @@ def estimate_drop(metric: Metric, terms: Sequence[Sequence[Array]], confidence: 
     rows, error = np.concatenate(by_input), metric.estimator_error
     value, z = metric.expected_drop(rows), NormalDist().inv_cdf((1 + confidence) / 2)
     factor = math.exp(z * math.hypot(_scatter(metric, by_input, value), error.relative))
-    luck = z * error.luck * math.sqrt(value)
+    views = sum(map(len, terms))
+    luck = z * math.sqrt(value * (error.luck**2 + error.per_view**2 / views))
     low, high = value - math.hypot(value - value / factor, luck), value + math.hypot(value * factor - value, luck)
     if error.counted:
         least, most = _wilson(value, float(rows[:, 1].sum()), z)
@@ -39,7 +40,7 @@ def estimate_drop(metric: Metric, terms: Sequence[Sequence[Array]], confidence: 
         high=min(high, 1.0),
         confidence=confidence,
         inputs=len(terms),
-        views=sum(map(len, terms)),
+        views=views,
     )
 
 

@@ -3,7 +3,7 @@
 Few inputs hold few that change class, so counting those says little. Instead each input stands for others that are a
 little harder or easier, whose lead over a rival class would change by as much.
 
-The constants were set on half of the models of `benchmarks.verdicts`.
+The constants were set on the classifiers of `benchmarks.verdicts`.
 """
 
 import numpy as np
@@ -40,6 +40,15 @@ def expected_loss(reference: Array, actual: Array) -> float:
     density = 1 / (4 * _SPREAD * np.cosh(harder / (2 * _SPREAD)) ** 2)
     lost = np.abs(new_lead - lead) * (density * np.tanh(_TRUST * np.abs(lead - harder) / 2)).mean(0)
     return min(_GAIN * float(((before[0] + before[1:]) * lost).max(initial=0)), 1.0)
+
+
+def loss_from_changes(changed: int, inputs: int) -> float:
+    """The loss to expect where the best class changes on this many inputs, whatever the probabilities say.
+
+    A model that was trained to be unsure has small leads even where it is right, and `expected_loss` then reads low.
+    The first inputs to change are the doubtful ones, so the loss grows with the square of their share.
+    """
+    return 0.5 * changed * (changed - 1) / (inputs * max(inputs - 1, 1))
 
 
 def _unlisted(rows: Array) -> float:

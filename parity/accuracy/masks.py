@@ -13,7 +13,7 @@ from hotcoco.primitives import mask_iou
 from parity.accuracy.boxes import BoxMetric, fitted
 from parity.accuracy.coco import evaluate
 from parity.accuracy.metric import Predictions, Scores
-from parity.compare.detections import match
+from parity.compare.detections import MOVED_IOU, match
 from parity.core.errors import InputError
 from parity.core.results import Agreement
 from parity.core.tensors import Array, Sample, Trace, first
@@ -76,7 +76,9 @@ class MaskMetric(BoxMetric):
         pairs = match(*(kept.rows(6)[rows] for kept, rows in zip(sides, shown, strict=True)))
         fit = _overlaps(reference, target, shown[0][pairs.left], shown[1][pairs.right])
         scores = pairs.pairs[0][:, 4]
-        return Agreement(cost=float(scores @ (1 - fit)), weight=float(scores.sum()))
+        reshaped = int(((np.array(pairs.changes(), str) == "kept") & (fit < MOVED_IOU)).sum())
+        counts = {"reshaped": reshaped} if reshaped else {}
+        return Agreement(cost=float(scores @ (1 - fit)), weight=float(scores.sum()), counts=counts)
 
     def further_overlaps(self) -> dict[str, Callable[[Predictions, Predictions, Array, Array], Array]]:
         return {"mask mAP50-95": _overlaps}

@@ -73,6 +73,8 @@ class EstimatorError:
     """Times the square root of the drop. A change may happen to fit the labels better, or worse."""
     per_input: float = 0.5
     """How much one input's drop usually differs from the mean, as a share of it."""
+    per_view: float = 0.0
+    """Times the square root of the drop for each view, where a view gives only one result and most lose nothing."""
     counted: bool = False
     """The drop terms are counts of changes and of results. To see no change in a few then proves little."""
 

@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     "labels",
     "onnx",
     "calibration",
-    backend="What verifies the repair: onnxruntime (the default) or tensorrt.",
+    backend="The runtime to repair for, which also verifies: onnxruntime (the default), openvino or tensorrt.",
     precision="int8, fp8, fp16 or bf16. Default: that of --onnx, or else int8.",
     calibrator="Of the model before its repair, if Parity makes it: minmax, entropy or percentile.",
     deployed="The ONNX file to repair or, if it is float, to quantise. Default: Parity's own export.",
@@ -29,7 +29,7 @@ def repair(
     ] = False,
     **options: Any,
 ) -> None:
-    """Mend an INT8, FP8 or 16-bit model, and write repaired.onnx."""
+    """Mend an INT8, FP8 or 16-bit model for one runtime, and write repaired.onnx."""
     from parity import api
 
     _conclude(work(api.repair, ort_defaults=ort_defaults, **options), options)

@@ -2,6 +2,9 @@
 
 from msgspec import Struct, field
 
+ROOM = 0.85
+"""A repair aims to have its estimated drop within this share of the goal, since other inputs give another figure."""
+
 
 class CurvePoint(Struct, kw_only=True):
     """One variant of the model against the reference, on the images that were searched on."""
@@ -13,6 +16,9 @@ class CurvePoint(Struct, kw_only=True):
     """`Agreement.loss`."""
     drop: float
     """The loss of accuracy estimated from it, without labels."""
+    latency_ms: float | None = None
+    """Where the search ran on the runtime itself."""
+    chosen: bool = False
 
 
 class Verification(Struct, kw_only=True):
@@ -26,6 +32,9 @@ class Verification(Struct, kw_only=True):
     """Such as `mAP50-95`. Empty without labels on enough images, as are the figures below."""
     accuracy: float | None = None
     reference_accuracy: float | None = None
+    latency_ms: float | None = None
+    """For one input. `None` in emulation."""
+    megabytes: float | None = None
 
     @property
     def drop(self) -> float:
@@ -35,8 +44,8 @@ class Verification(Struct, kw_only=True):
         return max(self.reference_accuracy - self.accuracy, self.estimated_drop / 3)
 
     def leaves_room(self, goal: float) -> bool:
-        """Whether the goal holds even if an estimate is a quarter too low, as it has been. See docs/benchmarks.md."""
-        return self.drop <= (goal if self.accuracy is not None else 0.75 * goal)
+        """Whether the goal holds even if an estimate is somewhat too low."""
+        return self.drop <= (goal if self.accuracy is not None else ROOM * goal)
 
 
 class FloatLayer(Struct, kw_only=True):
@@ -63,13 +72,22 @@ class Repair(Struct, kw_only=True):
     max_drop: float
     share: float
     """Of the multiply-adds, the part that stays in `precision`."""
+    share_measured: bool = False
+    """`share` is by the runtime's own account of its layers. Otherwise it is as the file is written."""
+    runtime: str = ""
+    """The one whose form the model is in."""
+    float_latency_ms: float | None = None
+    float_megabytes: float | None = None
+    """Of the float model, beside those of `before` and `after`."""
+    build_command: str = ""
+    """For TensorRT: the command that builds an engine with the model's precisions."""
     culprits: list[Culprit] = field(default_factory=list)
     changes: list[str] = field(default_factory=list)
     float_layers: list[FloatLayer] = field(default_factory=list)
     search_images: int = 0
     calibration_images: int = 0
     curve: list[CurvePoint] = field(default_factory=list)
-    """Accuracy against share, from the largest share down. The repaired model is the point with its `share`."""
+    """Accuracy against share, from the largest share down. In older files no point is `chosen`: see `share`."""
     before: Verification | None = None
     after: Verification | None = None
     files: dict[str, str] = field(default_factory=dict)

@@ -1,15 +1,14 @@
 """Scoring variants of a network against the reference's own results, which needs no labels."""
 
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, field
-from functools import cached_property
+from dataclasses import dataclass
 from typing import TypeAlias
 
 from parity.accuracy.estimate import Estimator, estimate_drop
-from parity.accuracy.metric import Predictions
+from parity.accuracy.metric import Metric, Predictions
 from parity.core.progress import track
 from parity.core.results import Agreement, Drop
-from parity.core.tensors import Array, Sample, Tensors, Trace, to_numpy
+from parity.core.tensors import Sample, Tensors, Trace, to_numpy
 from parity.graph.convert import emulate_rounding
 from parity.graph.model import Graph
 from parity.graph.session import Session
@@ -18,49 +17,55 @@ from parity.models.reference import Reference
 Example: TypeAlias = tuple[Sample, Trace]
 """A sample, and the reference's finished trace on it."""
 
+AS_WRITTEN = {"session.disable_quant_qdq": "1"}
+"""Has ONNX Runtime compute Q/DQ in float, since fused INT8 kernels differ between CPUs. The rest is still optimised."""
+
 
 @dataclass
 class Tally:
-    """One variant's results so far."""
+    """How far one variant's results are from the reference's."""
 
-    estimator: Estimator
-    agreement: Agreement = field(default_factory=Agreement)
-    drop_terms: list[Array] = field(default_factory=list)
+    estimate: Drop
+    agreement: Agreement
+    latency_ms: float | None = None
 
-    def add(self, sample: Sample, reference: Trace, expected: Predictions, outputs: Iterable[Array]) -> None:
-        """`expected` is what the estimator keeps of `reference`."""
-        engine = dict(zip(reference["engine"], outputs, strict=True))
-        actual, metric = self.estimator.keep(sample, reference | {"engine": engine}), self.estimator.metric
-        self.agreement += metric.agreement(expected, actual)
-        self.drop_terms.append(metric.drop_terms(expected, actual))
-
-    @cached_property
-    def estimate(self) -> Drop:
-        """Once every result is in."""
-        return estimate_drop(self.estimator.metric, [[terms] for terms in self.drop_terms])
+    @classmethod
+    def of(cls, metric: Metric, expected: Iterable[Predictions], actual: Iterable[Predictions]) -> "Tally":
+        terms, agreement = [], Agreement()
+        for pair in zip(expected, actual, strict=True):
+            terms.append([metric.drop_terms(*pair)])
+            agreement += metric.agreement(*pair)
+        return cls(estimate_drop(metric, terms), agreement)
 
     @property
     def drop(self) -> float:
         return self.estimate.value
 
 
+Measure: TypeAlias = Callable[[Graph, str], Tally]
+"""Runs a graph on the search inputs. The text names the task in the progress display."""
+
+
 class Judge:
-    """Emulates graphs on a fixed set of examples, each graph once."""
+    """A `Measure` that emulates each graph, once."""
 
     def __init__(self, reference: Reference, examples: Sequence[Example], device: str = "cpu") -> None:
         self.pipeline, self.examples, self.device = reference.pipeline, examples, device
         self.estimator = Estimator(reference)
-        self._expected = [self.estimator.keep(sample, trace) for sample, trace in examples]
+        self.expected = [self.estimator.keep(sample, trace) for sample, trace in examples]
         self._tallies: dict[str, Tally] = {}
 
     def __call__(self, graph: Graph, task: str) -> Tally:
         if graph.digest not in self._tallies:
-            run, tally = self._emulator(graph), Tally(self.estimator)
-            for (sample, trace), expected, feeds in zip(
-                track(task, self.examples), self._expected, self.feeds(graph), strict=True
-            ):
-                tally.add(sample, trace, expected, map(to_numpy, run(feeds).values()))
-            self._tallies[graph.digest] = tally
+            run = self._emulator(graph)
+
+            def kept(example: Example, feeds: Tensors) -> Predictions:
+                sample, trace = example
+                engine = dict(zip(trace["engine"], map(to_numpy, run(feeds).values()), strict=True))
+                return self.estimator.keep(sample, trace | {"engine": engine})
+
+            actual = map(kept, track(task, self.examples), self.feeds(graph))
+            self._tallies[graph.digest] = Tally.of(self.estimator.metric, self.expected, actual)
         return self._tallies[graph.digest]
 
     def feeds(self, graph: Graph) -> list[Tensors]:
@@ -68,8 +73,7 @@ class Judge:
 
     def _emulator(self, graph: Graph) -> Callable[[Tensors], Tensors]:
         if self.device == "cpu":
-            # Q/DQ as written, since fused INT8 kernels differ between CPUs; the float operators are still optimised.
-            return Session(emulate_rounding(graph), entries={"session.disable_quant_qdq": "1"}).run
+            return Session(emulate_rounding(graph), entries=AS_WRITTEN).run
         from parity.graph.replay import Replay
 
         return Replay(graph, self.device).run  # type: ignore[return-value]

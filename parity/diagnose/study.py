@@ -8,6 +8,7 @@ from typing import get_args
 from parity.core.case import Calibrator, Precision
 from parity.core.repair import Study, StudyRow
 from parity.core.tensors import Tensors
+from parity.core.words import plural
 from parity.diagnose.judge import Judge
 from parity.graph.calibrate import Histogram, observe
 from parity.graph.model import Graph
@@ -62,7 +63,7 @@ def study(graph: Graph, calibration: Calibration, judge: Judge, precision: Preci
 def _advice(rows: list[StudyRow], images: int) -> str:
     full = [row for row in rows if row.images == images]
     best = min(full, key=lambda row: row.drop)
-    advice = f"{best.calibrator} loses least."
+    advice = f"Calibrated on {plural(images, 'image')}, {best.calibrator} loses least: an estimated {best.drop:.4f}."
     for row in full:
         if row.drop > 2 * best.drop + 0.002 and row.coverage < best.coverage:
             advice += f" {row.calibrator} clips: it keeps {row.coverage:.0%} of the typical tensor's range."

@@ -38,22 +38,38 @@ def show_repair(console: Console, repair: Repair, study: Study | None, out: Path
         console.print(f"... and {len(repair.culprits) - _CULPRITS} more in the report")
     if study:
         show_study(console, study)
-    console.print("", plain(f"Repair: emulated on {repair.search_images} images", "bold"), sep="\n")
+    timed = any(trial.latency_ms for trial in repair.curve)
+    title = f"Repair: {f'run on {repair.runtime}' if timed else 'emulated'}, on {repair.search_images} images"
+    console.print("", plain(title, "bold"), sep="\n")
     for change in repair.changes:
         console.print(_indented(change))
-    table = _table("layers", f"{name} share", "estimated drop", "")
+    table = _table("layers", f"{name} share", "estimated drop", *["ms"] * timed, "")
     for trial in repair.curve:
-        mark = "chosen" if trial.label == f"{len(repair.float_layers)} in float" else ""
-        table.add_row(
-            plain(trial.label), f"{trial.share:.1%}", f"{trial.drop:.4f}", mark, style="bold" if mark else None
-        )
+        cells = f"{trial.share:.1%}", f"{trial.drop:.4f}", *[_number(trial.latency_ms)] * timed, "chosen" * trial.chosen
+        table.add_row(plain(trial.label), *cells, style="bold" if trial.chosen else None)
     console.print(table)
     if layers := [layer.name for layer in repair.float_layers]:
         console.print(_indented(f"In float: {some(layers, _LAYERS)}"))
     if repair.after:
         style = "bold green" if repair.met else "bold red"
-        console.print("", plain(f"After: {_figures(repair.after)}", style), plain(repair.summary, style), sep="\n")
-    console.print(plain(f"Wrote {out / 'repaired.onnx'}, and keep_float.* for other tools"), soft_wrap=True)
+        console.print("", plain(f"After: {_figures(repair.after)}", style), sep="\n")
+        table = _table("model", "drop", "ms", "MB")
+        table.add_row("float", "", _number(repair.float_latency_ms), _number(repair.float_megabytes))
+        for title, check in (("before", repair.before), ("after", repair.after)):
+            if check:
+                table.add_row(title, f"{check.drop:.4f}", _number(check.latency_ms), _number(check.megabytes))
+        console.print(table)
+        console.print(plain(repair.summary, style), soft_wrap=True)
+    advice = "Deploy" if repair.met else "The nearest model found is"
+    console.print(plain(f"{advice} {out / 'repaired.onnx'}; keep_float.* are for other tools"), soft_wrap=True)
+    if repair.build_command:
+        console.print(
+            plain(f"To keep its precisions in TensorRT 10, build it with: {repair.build_command}"), soft_wrap=True
+        )
+
+
+def _number(value: float | None) -> str:
+    return "" if value is None else f"{value:.3g}" if value < 100 else f"{value:.0f}"
 
 
 def _figures(check: Verification) -> str:

@@ -20,7 +20,7 @@ def views_wanted(drop: Drop, limit: float) -> int:
     share = min(_VIEWS_PER_INTERVAL / max(drop.views, 1), 1.0)
     end = drop.high if drop.value <= limit else drop.low
     reach = drop.value + share * (end - drop.value)
-    if (reach <= limit) == (drop.value <= limit):
+    if (reach <= limit) == (drop.value <= limit) and judge_drop(drop, limit) != "undecided":
         return drop.views
     return max(drop.views, min(2 * drop.views, MOST_VIEWS, MOST_VIEWS_EACH * drop.inputs))
 

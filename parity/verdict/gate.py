@@ -15,7 +15,6 @@ from parity.core.accuracy import Accuracy, Decision, Figure
 from parity.core.case import Case
 from parity.core.errors import InputError
 from parity.core.results import Agreement
-from parity.core.tensors import Array
 from parity.core.words import plural
 from parity.io.labels import Labels
 from parity.verdict.threshold import ScoreProblem, score_problems
@@ -112,29 +111,19 @@ def dead_classes(
 ) -> list[DeadClass]:
     """It needs no labels, so it sees a class that is too rare for its accuracy to say anything."""
     seen, kept, peak = np.zeros((3, metric.classes))
-    for name, right in reference.items():
-        ours = metric.presence(right)
+    for name, expected in reference.items():
+        ours = metric.presence(expected)
         seen += ours
         kept += np.minimum(ours, metric.presence(target[name]))
         peak = np.maximum(peak, ours)
     dead, names = [], metric.names
     for index in np.flatnonzero(kept < DEAD_SHARE * seen):
-        right_by_labels = names[index] in scores.classes and scores.classes[names[index]].value >= _BORNE_OUT
-        if peak[index] >= (metric.glimpsed if right_by_labels else metric.noticed):
-            strengths = {name: metric.presence(right)[index] for name, right in reference.items()}
+        borne_out = names[index] in scores.classes and scores.classes[names[index]].value >= _BORNE_OUT
+        if peak[index] >= (metric.glimpsed if borne_out else metric.noticed):
+            strengths = {name: metric.presence(expected)[index] for name, expected in reference.items()}
             images = sorted((name for name in strengths if strengths[name]), key=lambda name: -strengths[name])
             dead.append(DeadClass(names[index], kept[index] / seen[index], images))
     return dead
-
-
-def unlabelled_scores(metric: Metric, drop_terms: Sequence[Array], weights: Array | None) -> tuple[Scores, Scores]:
-    """The reference's and the target's agreement: 1 less the loss of accuracy that labels would be expected to show."""
-    rows, lengths = np.concatenate(drop_terms), [len(part) for part in drop_terms]
-    value, draws = 1 - metric.expected_drop(rows), None
-    if weights is not None:
-        columns = weights.T[: max(40, 2_000_000 // max(len(rows), 1))]
-        draws = np.array([1 - metric.expected_drop(rows.repeat(column.repeat(lengths), 0)) for column in columns])
-    return Scores({"agreement": Score(1.0, np.ones(1))}), Scores({"agreement": Score(value, draws)})
 
 
 def decide(

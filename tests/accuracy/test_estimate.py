@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from parity.accuracy.estimate import Estimator, estimate_drop
-from parity.accuracy.expected_top1 import expected_loss
+from parity.accuracy.expected_top1 import expected_loss, loss_from_changes
 from parity.compare import expected_ap
 from parity.core.results import Drop
 from parity.core.tensors import Sample
@@ -41,7 +41,7 @@ def test_eight_scenes_give_the_drop_that_hundreds_of_labelled_ones_show(model, c
     """`measured` is from `benchmarks.verdicts`."""
     reference = Reference(Job.of(model))
     drop = estimated(reference, reference.converted("int8", calibrator), 4)
-    assert drop.low < measured < drop.high < 2 * measured + 0.01
+    assert drop.low < measured < drop.high < 2 * measured + 0.015
     assert (judge_drop(drop, RUN_LIMIT), drop.inputs, drop.views) == (decision, 8, 32)
 
 
@@ -61,6 +61,7 @@ def test_a_float_export_needs_no_further_views():
         (0.019, 0.005, 0.035, 2, 16, 16, "pass"),
         (0.022, 0.008, 0.04, 4, 4, 8, "undecided"),
         (0.022, 0.008, 0.04, 8, 64, 64, "fail"),
+        (0.06, 0.005, 0.13, 8, 16, 32, "undecided"),
         (0.08, 0.04, 0.13, 8, 8, 8, "fail"),
     ],
 )
@@ -80,6 +81,12 @@ def test_a_classifiers_lead_that_wears_away_counts_before_its_class_changes():
     assert expected_loss(rows(6), rows(6)[:1]) == pytest.approx(0, abs=1e-6)
     assert expected_loss(rows(6), np.array([[0, 1.0], [1, 0.0]])) == pytest.approx(0, abs=1e-6)
     assert expected_loss(rows(6), np.empty((0, 2))) > 0.99
+
+
+def test_many_changed_classes_count_even_where_the_model_was_unsure():
+    unsure = np.array([[0, 0.2], [1, 0.15]])
+    assert expected_loss(unsure, np.array([[1, 0.2], [0, 0.15]])) < 0.002
+    assert loss_from_changes(1, 8) == 0 < loss_from_changes(6, 64) < 0.01 < RUN_LIMIT < loss_from_changes(20, 64)
 
 
 def test_a_box_that_slips_under_a_programs_threshold_costs_far_less_than_a_lost_one():

@@ -10,6 +10,7 @@ import torch
 from parity import api
 from parity.compare.detections import match
 from parity.core.tensors import first
+from parity.measure.dataset import DataSet
 from parity.models.job import Job
 from parity.models.reference import Reference
 from parity.stages.masks import mask_iou
@@ -26,13 +27,12 @@ def test_classic_yolov5_matches_a_public_fp16_export(data, photos, tmp_path):
 
 
 def test_classic_yolov5_scores_its_known_map(data, photos, tmp_path):
-    from parity.measure.scoring import score
-
     (labels,) = (data / "coco128").rglob("*.json")
-    job = Job.of("yolov5", weights=data / "models" / "yolov5n.pt", images=photos, labels=labels)
-    reference = Reference(job)
-    name, values = score(reference, reference.samples, {"reference": reference.forward})
-    assert name == "mAP50-95" and values["reference"] == pytest.approx(0.3517, abs=1e-3)
+    reference = Reference(Job.of("yolov5", weights=data / "models" / "yolov5n.pt", images=photos, labels=labels))
+    dataset = DataSet(reference)
+    metric, scored = dataset.metric, reference.variant(case=dataset.metric.evaluation_case())
+    kept = {sample.name: metric.keep(sample, scored.trace(sample)) for sample in dataset.samples}
+    assert metric.score(kept, dataset.labels).headline == pytest.approx(0.3517, abs=1e-3)
 
 
 @pytest.mark.parametrize(("family", "weights"), [("yolov5", "yolov5n.pt"), ("yolov8", "yolov8n.pt")])

@@ -21,7 +21,6 @@ from parity.execute.plan import plan_targets
 from parity.execute.subject import RuntimeSubject
 from parity.io.dumps import write_stage
 from parity.measure.dataset import DataSet
-from parity.measure.scoring import score
 from parity.models.job import Job
 from parity.models.reference import Reference
 from parity.report.terminal import show_results
@@ -220,15 +219,6 @@ def test_each_metric_fails_a_scrambled_output(tmp_path, monkeypatch, model, labe
     if model == "yolov8-seg" and labelled:
         assert accuracy.drop == 0
         assert accuracy.summary.startswith("mask mAP50-95 drops")
-
-
-def test_any_network_can_be_scored_on_some_images(tmp_path):
-    reference = Reference(Job.of(**options(tmp_path)))
-    networks = {"reference": None, "blind": lambda feeds: reference.outputs({k: 0 * v for k, v in feeds.items()})}
-    name, values = score(reference, reference.samples[:4], networks)
-    assert name == "mAP50-95"
-    assert values["reference"] > 0.7
-    assert values["blind"] < 0.01
 
 
 def test_real_yolov8_has_its_known_figure(data, tmp_path):

@@ -7,23 +7,28 @@ import shlex
 import numpy as np
 import onnx
 import pytest
+from msgspec.structs import replace
 from onnx import helper, numpy_helper
 from typer.testing import CliRunner
 
 from parity import api
+from parity.backends.onnxruntime import OnnxRuntimeEngine
 from parity.cli.main import app
-from parity.commands.repair.check import _verify
+from parity.commands.repair.check import summary
 from parity.commands.repair.images import split
+from parity.commands.repair.runtime import RepairRuntime
 from parity.commands.repair.setup import RepairSetup
 from parity.core.errors import InputError
 from parity.core.repair import Verification
 from parity.core.tensors import first
+from parity.diagnose.repair.recipes import recipes
 from parity.diagnose.repair.restore import float_versions
 from parity.execute.plan import TargetPlan
 from parity.graph import storage
 from parity.graph.convert import to_float_type
 from parity.graph.model import Graph
 from parity.graph.ort_defaults import quantise_with_defaults
+from parity.graph.placement import TENSORRT
 from parity.graph.quantisers import quantiser_behind
 from parity.graph.session import Session
 from parity.io.samples import Samples
@@ -57,7 +62,7 @@ def test_default_int8_is_blamed_and_repaired(story, reference):
     last_concat = [node.name for node in reference.graph.nodes if node.op_type == "Concat"][-1]
     assert (repair.culprits[0].layer, repair.culprits[0].cause) == (last_concat, "shared-scale")
     shares = [trial.share for trial in repair.curve]
-    assert shares == sorted(shares, reverse=True) and repair.share in shares
+    assert shares == sorted(shares, reverse=True) and repair.share in shares and repair.share_measured
     assert float_convolutions(Graph.load(out / "repaired.onnx")) == {layer.name for layer in repair.float_layers}
     assert api.load_results(out).repair == repair
 
@@ -77,13 +82,63 @@ def test_the_study_shows_that_entropy_clips(story):
     assert rows["entropy", 4].drop > rows["minmax", 4].drop and rows["minmax", 1].coverage < 1
 
 
-def test_tensorrt_parses_the_repaired_model_but_not_the_original(story):
+def run_in_float(graph):
+    """The convolutions that ONNX Runtime does not fuse into an integer kernel."""
+    layers = OnnxRuntimeEngine(graph, "int8").layer_info()
+    return {node.name for node in graph.nodes if node.op_type == "Conv" and layers[node.name].precision != "int8"}
+
+
+def test_the_repaired_model_runs_in_integers_and_is_small(story):
+    repair, path = story[0].repair, story[1] / "repaired.onnx"
+    assert run_in_float(Graph.load(path)) == {layer.name for layer in repair.float_layers}
+    assert repair.after.megabytes == pytest.approx(path.stat().st_size / 1e6, abs=0.02)
+    assert repair.after.megabytes < repair.float_megabytes / 2
+    assert min(repair.float_latency_ms, repair.before.latency_ms, repair.curve[0].latency_ms) > 0
+    assert story[0].targets[0].latency_ms == repair.after.latency_ms
+
+
+def test_a_repair_that_gains_no_speed_says_so_first(story):
+    repair = story[0].repair
+    slow, quick = (summary(replace(repair, float_latency_ms=repair.after.latency_ms * gain)) for gain in (0.8, 2))
+    assert slow.startswith("No faster than float")
+    assert quick.startswith("Within the goal") and "2.0 times as fast as float" in quick
+
+
+def test_a_repair_for_tensorrt_is_written_in_its_form_with_or_without_a_gpu(story, monkeypatch, tmp_path):
+    monkeypatch.setattr("parity.backends.tensorrt.TensorRTBackend.missing", lambda backend: "there is no GPU")
+    results = api.repair("yolov8", backend="tensorrt", max_drop=0.05, out=tmp_path, **SMALL | {"limit": 2})
+    repair, (target,) = results.repair, results.targets
+    assert (results.verdict, target.backend, target.emulated, repair.share_measured) == (
+        "pass",
+        "tensorrt",
+        True,
+        False,
+    )
+    assert "verified in emulation" in repair.summary and repair.after.latency_ms is None
+    assert shlex.split(repair.build_command)[1:3] == [f"--onnx={tmp_path / 'repaired.onnx'}", "--stronglyTyped"]
     trt = pytest.importorskip("tensorrt_rtx_bindings")
     logger = trt.Logger(trt.Logger.INTERNAL_ERROR)
     builder = trt.Builder(logger)
-    for name, accepted in (("repaired.onnx", True), ("original.onnx", False)):
+    for path, accepted in ((tmp_path / "repaired.onnx", True), (story[1] / "original.onnx", False)):
         network = builder.create_network(0)
-        assert trt.OnnxParser(network, logger).parse((story[1] / name).read_bytes()) == accepted
+        assert trt.OnnxParser(network, logger).parse(path.read_bytes()) == accepted
+
+
+def test_a_repair_for_openvino_runs_in_integers_there(tmp_path):
+    pytest.importorskip("openvino")
+    repair = api.repair("yolov8", backend="openvino", max_drop=0.05, out=tmp_path, **SMALL | {"limit": 2}).repair
+    assert (repair.met, repair.runtime, repair.share_measured) == (True, "OpenVINO", True) and repair.share > 0.99
+    assert json.loads((tmp_path / "keep_float.nncf.json").read_text())["names"] == [repair.float_layers[0].name]
+
+
+@pytest.mark.parametrize(
+    ("precision", "tools"),
+    [("fp16", "modelopt onnxruntime trtexec"), ("bf16", "modelopt trtexec"), ("fp8", "modelopt")],
+)
+def test_a_tool_that_cannot_make_the_precision_gets_no_list(reference, precision, tools):
+    files = recipes(reference.graph, ["a"], precision, TENSORRT)
+    assert sorted(name.split(".")[1] for name in files) == tools.split()
+    assert precision in json.loads(files["keep_float.modelopt.json"][1]).values()
 
 
 def test_the_repaired_model_passes_a_run(story, reference, tmp_path):
@@ -96,9 +151,8 @@ def test_each_tool_is_given_the_same_layers(story, reference):
     results, out = story
     kept, graph = {layer.name for layer in results.repair.float_layers}, Graph.load(out / "float.onnx")
     options = json.loads((out / "keep_float.onnxruntime.json").read_text())
-    assert (
-        kept and float_convolutions(quantise_with_defaults(graph, reference.calibration_feeds()[:1], **options)) == kept
-    )
+    theirs = quantise_with_defaults(graph, reference.calibration_feeds()[:1], **options)
+    assert kept and float_convolutions(theirs) == run_in_float(theirs) == kept
     patterns = json.loads((out / "keep_float.modelopt.json").read_text())["nodes_to_exclude"]
     assert {name for name in graph.by_name if any(re.match(pattern, name) for pattern in patterns)} == kept
     flags = dict(flag.partition("=")[::2] for flag in shlex.split((out / "keep_float.trtexec.txt").read_text()))
@@ -172,9 +226,9 @@ def test_held_out_images_are_used_for_nothing_else(tmp_path, count, calibrated, 
 
 
 def test_an_estimate_needs_more_room_than_a_measurement():
-    estimated = Verification(runtime="", images=64, loss=0.1, estimated_drop=0.008)
+    estimated = Verification(runtime="", images=64, loss=0.1, estimated_drop=0.009)
     measured = Verification(
-        runtime="", images=64, loss=0.1, estimated_drop=0.008, accuracy=0.492, reference_accuracy=0.5
+        runtime="", images=64, loss=0.1, estimated_drop=0.008, accuracy=0.491, reference_accuracy=0.5
     )
     assert (estimated.leaves_room(0.01), estimated.leaves_room(0.02), measured.leaves_room(0.01)) == (False, True, True)
 
@@ -184,8 +238,8 @@ def test_nan_counts_as_losing_everything_even_where_it_costs_no_detection(refere
     poison = np.zeros(reference.output_specs[0].shape, np.float32)
     poison[0, 4, 0] = np.nan
     last = next(node for node in model.graph.node if model.graph.output[0].name in node.output)
-    setup, plan = RepairSetup(reference, "fp16"), TargetPlan("onnxruntime-fp32", "onnxruntime")
-    assert _verify(setup, Graph(model), plan)[1].drop < 0.001
-    target, check = _verify(setup, Graph(insert_after(model, last, [("poison", "Add", poison)])), plan)
-    assert check.loss < 0.001 and check.drop == 1
-    assert "NaN" in target.notes[-1]
+    runtime = RepairRuntime(RepairSetup(reference, "fp16"), TargetPlan("onnxruntime-fp32", "onnxruntime"))
+    assert runtime.verify(Graph(model)).figures.drop < 0.001
+    spoilt = runtime.verify(Graph(insert_after(model, last, [("poison", "Add", poison)])))
+    assert spoilt.figures.loss < 0.001 and spoilt.figures.drop == 1
+    assert "NaN" in spoilt.target.notes[-1]

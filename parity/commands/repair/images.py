@@ -2,7 +2,6 @@
 
 from dataclasses import dataclass
 
-from parity.core import cache
 from parity.core.errors import InputError
 from parity.io.samples import Samples
 
@@ -19,10 +18,10 @@ class Split:
 
 def split(samples: Samples, calibration: Samples) -> Split:
     """At least half of `samples` are held out. If there are enough, the search avoids the calibration images too."""
-    names = {cache.digest(path): name for name, path in samples.paths.items()}
+    names = {samples.digest(name): name for name in samples.names}
     if len(names) < 2:
         raise InputError("this needs at least 2 different images, since it is judged on some that it was not fitted to")
-    calibrated = {name: cache.digest(path) for name, path in calibration.paths.items()}
+    calibrated = {name: calibration.digest(name) for name in calibration.names}
     unseen = [key for key in names if key not in calibrated.values()]
     count = min(MOST_SEARCHED, len(names) // 2)
     pool = unseen if len(unseen) - count >= len(names) // 2 else list(names)

@@ -61,7 +61,9 @@ class RepairRun(Run):
         precision = case.precision[0] if case.precision else written
         if precision not in (*QUANTISED, "fp16", "bf16"):
             raise InputError(f"there is nothing to repair at {precision}; choose int8, fp8, fp16 or bf16")
-        return [TargetPlan(f"{own.backend}-{precision}", own.backend, precision, ("engine",), True, own.unavailable)]
+        # An engine is built on the machine that runs it, so its model is often repaired on another, in emulation.
+        unavailable = None if own.backend == "tensorrt" else own.unavailable
+        return [TargetPlan(f"{own.backend}-{precision}", own.backend, precision, ("engine",), True, unavailable)]
 
     def clear(self) -> None:
         """An earlier repair must not be taken for this one's. A study writes no model, and so removes none."""

@@ -80,8 +80,10 @@ class RepairSetup:
     def calibration(self) -> Calibration:
         return Calibration.of(self.graph, self.feeds)
 
-    def study(self) -> Study:
-        return study(self.graph, self.calibration, self.judge, self.precision)
+    def study(self, examples: int | None = None) -> Study:
+        """Judged on this many of the search inputs, or on all."""
+        judge = Judge(self.reference, self.judge.examples[:examples], self.judge.device)
+        return study(self.graph, self.calibration, judge, self.precision)
 
 
 def check_study(reference: Reference, plan: TargetPlan, out: OutFolder) -> RepairOutcome:

@@ -1,28 +1,62 @@
 """What each layer costs to run."""
 
 import math
+import time
+from collections.abc import Callable, Iterable, Sequence
 
-from onnx import helper
+import numpy as np
+from onnx import NodeProto, TensorProto, helper, numpy_helper
 
+from parity.core.progress import track
 from parity.core.tensors import Tensors
 from parity.graph.model import WEIGHTED, Graph
 from parity.graph.nodes import attributes
+from parity.graph.quantise import WeightedLayer
 from parity.graph.session import Session
+
+_RUNS = 4
 
 
 def multiply_adds(graph: Graph, feeds: Tensors) -> dict[str, int]:
     """For each Conv, ConvTranspose, Gemm and MatMul on activations. Shapes are read from a run, as some are dynamic."""
     nodes = [node for node in graph.nodes if node.op_type in WEIGHTED and node.output[0] in graph.activations]
-    model = graph.draft()
-    for name in dict.fromkeys(name for node in nodes for name in (*node.input[:2], node.output[0])):
-        model.graph.node.append(helper.make_node("Shape", [name], [f"{name}/shape"]))
-        model.graph.output.add(name=f"{name}/shape")
-    shapes = Session(Graph(model, graph.weights), literal=True).run(feeds)
+    shapes = _shapes(graph, (name for node in nodes for name in (*node.input[:2], node.output[0])), feeds)
     counts = {}
     for node in nodes:
-        left, right, result = (shapes[f"{name}/shape"].tolist() for name in (*node.input[:2], node.output[0]))
+        left, right, result = (shapes[name] for name in (*node.input[:2], node.output[0]))
         if node.op_type.startswith("Conv"):
             counts[node.name] = math.prod(result if node.op_type == "Conv" else left) * math.prod(right[1:])
         else:
             counts[node.name] = math.prod(result) * left[0 if attributes(node).get("transA") else -1]
     return counts
+
+
+def float_seconds(
+    graph: Graph, layers: Sequence[WeightedLayer], feeds: Tensors, start: Callable[[Graph], Callable[[Tensors], object]]
+) -> dict[str, float]:
+    """The time of each layer by itself, on the runtime that `start` opens a graph with."""
+    shapes, seconds = _shapes(graph, (layer.activation for layer in layers), feeds), {}
+    for layer in track("Timing layers", layers):
+        node, shape = NodeProto(), shapes[layer.activation]
+        node.CopyFrom(graph.by_name[layer.name])
+        del node.input[2:]
+        source = helper.make_tensor_value_info(layer.activation, TensorProto.FLOAT, shape)
+        result = helper.make_tensor_value_info(node.output[0], TensorProto.FLOAT, None)
+        body = helper.make_graph(
+            [node], "layer", [source], [result], [numpy_helper.from_array(layer.values, layer.weight)]
+        )
+        run, inputs, times = start(Graph(graph.around(body))), {layer.activation: np.ones(shape, np.float32)}, []
+        for _ in range(_RUNS):
+            times.append(time.perf_counter())
+            run(inputs)
+        seconds[layer.name] = float(np.diff([*times, time.perf_counter()]).min())
+    return seconds
+
+
+def _shapes(graph: Graph, names: Iterable[str], feeds: Tensors) -> dict[str, list[int]]:
+    model, outputs = graph.draft(), {name: f"{name}/shape" for name in names}
+    for name, output in outputs.items():
+        model.graph.node.append(helper.make_node("Shape", [name], [output]))
+        model.graph.output.add(name=output)
+    shapes = Session(Graph(model, graph.weights), literal=True).run(feeds)
+    return {name: shapes[output].tolist() for name, output in outputs.items()}

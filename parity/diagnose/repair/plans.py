@@ -4,36 +4,49 @@ from collections import defaultdict
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
-from statistics import median
-from typing import Literal
+from typing import TYPE_CHECKING, Literal
 
-from parity.core.case import Precision
-from parity.core.tensors import Tensors
-from parity.diagnose.blame.ablation import Ablation
-from parity.diagnose.blame.sites import Site
-from parity.diagnose.blame.survey import survey
-from parity.diagnose.judge import Judge
-from parity.diagnose.study import CALIBRATORS, Calibration
+import numpy as np
+
+from parity.core.errors import UnsupportedError
+from parity.core.tensors import Array, Tensors
+from parity.diagnose.judge import Judge, Measure
+from parity.diagnose.repair.observe import observe
+from parity.diagnose.repair.rounding import corrected, learned, nearest
 from parity.graph.calibrate import calibrate
 from parity.graph.convert import to_float_type
+from parity.graph.integers import Ranges, bias_of, grids, to_integers
 from parity.graph.model import FLOAT_TYPES, FP16_MAX, Graph
-from parity.graph.quantise import default_layers, insert, weighted_layers
+from parity.graph.placement import TENSORRT, Form, place, useful_range
+from parity.graph.quantise import WeightedLayer, default_layers, insert, weighted_layers
+
+if TYPE_CHECKING:
+    from parity.diagnose.blame.sites import Site
 
 _RANKED_EXAMPLES = 16
-_PERCENTILES = (99.9999, 100, 99.999)
-"""Each tensor's range is the first of these, unless another halves its harm: smaller differences are noise."""
-_CLEARLY_BETTER = 0.8
-"""Likewise, a plain calibrator is taken only if its drop is below this part of the tuned ranges'."""
+_RANGES = {
+    "the extremes of all": 0.0,
+    "halfway between the extremes of all and those of a typical one": 0.5,
+    "the extremes of a typical one": 1.0,
+}
+"""Ways to choose each tensor's range from the calibration inputs, and how far each leans to the typical input."""
+_CLEARLY_BETTER = 0.85
+"""A narrower range is taken only if its drop is below this part of the wider one's: smaller differences are noise."""
+_LEFT_BY_LEARNING = 0.2
+"""About this much of the harm of rounding weights to the nearest is left after learned rounding."""
 _FP16_LIMIT = FP16_MAX / 2
 """Other images will reach further than the calibration's did."""
+
+Prices = Callable[[Sequence[WeightedLayer]], Mapping[str, float]]
+"""What it costs to run each of these layers in float, in any unit."""
 
 
 @dataclass(frozen=True)
 class Plan:
     build: Callable[[Collection[str]], Graph]
     """The model with these nodes in float."""
-    order: list[list[str]]
-    """Groups of nodes, those first that bring back most for their multiply-adds."""
+    rank: Callable[[], list[list[str]]]
+    """Groups of nodes, those first that bring back most for their cost. It is slow, and often not needed."""
     layers: frozenset[str]
     """The nodes that are in the low precision unless they are kept."""
     changes: list[str]
@@ -41,51 +54,111 @@ class Plan:
     """Nodes that stay in float whatever the search finds."""
 
 
-def quantised_plan(
-    graph: Graph, calibration: Calibration, judge: Judge, costs: Mapping[str, int], precision: Precision
+def int8_plan(
+    graph: Graph,
+    feeds: Sequence[Tensors],
+    form: Form,
+    judge: Judge,
+    measure: Measure,
+    costs: Mapping[str, int],
+    prices: Prices,
 ) -> Plan:
-    """Choose the scales, then order the layers. Those that read one tensor share its quantiser, and go together."""
-    layers = weighted_layers(graph)
-    options = [{name: seen.percentile(p) for name, seen in calibration.histograms.items()} for p in _PERCENTILES]
-    tensor_of = {layer.name: layer.activation for layer in layers}
-    harms: list[dict[str, float]] = []
-    for ranges in options:
-        harms.append(dict.fromkeys(ranges, 0.0))
-        for site, harm in _harms(graph, insert(graph, layers, ranges, precision), judge).items():
-            harms[-1][tensor_of[site.layer] if site.kind == "weight" else site.tensor] += harm
-    picks = {name: min(range(len(options)), key=lambda i: harms[i][name] * (2 if i else 1)) for name in options[0]}
-    tuned = "the range that harms least for each tensor"
-    choices = {tuned: {name: options[i][name] for name, i in picks.items()}}
-    choices |= {f"{c} calibration": calibration.ranges[c, calibration.images] for c in CALIBRATORS}
-    drops = {
-        label: judge(insert(graph, default_layers(graph), ranges, precision), f"Trying {label}").drop
-        for label, ranges in choices.items()
+    """Round the weights, then choose the ranges by the drop that `measure` finds."""
+    layers, always = _candidates(graph, costs, form)
+    nodes = [graph.by_name[name] for name in place(graph, layers, form).nodes]
+    tensors = {name for node in nodes for name in (*node.input, *node.output) if name in graph.activations}
+    seen = observe(graph, tensors, layers, feeds)
+    weights = {
+        x.name: learned(x, form.weight_limit, seen.inputs.get(x.name), bias_of(graph, x) is not None) for x in layers
     }
-    label = min(drops, key=lambda label: drops[label] * (_CLEARLY_BETTER if label == tuned else 1))
-    ranges = choices[label]
 
-    # Such as a DFL convolution: it saves nothing in INT8, and a few images do not show all that it loses.
-    usual = {layer.name for layer in default_layers(graph)}
-    always = [name for name in tensor_of if name not in usual and costs[name] < sum(costs.values()) / 1000]
-    groups = defaultdict(list)
-    for layer in layers:
-        if layer.name not in always:
-            groups[layer.activation].append(layer.name)
+    def build(ranges: Ranges, kept: Collection[str]) -> Graph:
+        chosen = [layer for layer in layers if layer.name not in kept]
+        steps = grids(graph, chosen, ranges, form)
+        stored = {x.name: corrected(x, weights[x.name], seen.inputs.get(x.name), steps[x.activation]) for x in chosen}
+        return to_integers(graph, chosen, ranges, stored, form)
 
-    def worth(tensor: str) -> float:
-        # Each option rounds differently, so their median is steadier than any one of them.
-        return median(harm[tensor] for harm in harms) / _price(groups[tensor], costs)
+    label, ranges, least = "", dict[str, tuple[float, float]](), np.inf
+    for option, lean in _RANGES.items():
+        narrower = {name: _range(graph, name, extremes, lean) for name, extremes in seen.extremes.items()}
+        if (drop := measure(build(narrower, ()), "Trying ranges").drop) >= _CLEARLY_BETTER * least:
+            break
+        label, ranges, least = option, narrower, drop
+
+    def rank() -> list[list[str]]:
+        plain = to_integers(graph, layers, ranges, {x.name: nearest(x, form.weight_limit) for x in layers}, form)
+        return _ranked(graph, layers, form, _harms(graph, plain, judge), prices(layers), _LEFT_BY_LEARNING)
+
+    changes = [
+        f"Q/DQ as {form.runtime} fuses it: {form.description}.",
+        "Weights are stored as integers, rounded so that each layer's output changes least; biases are corrected.",
+        f"Ranges from {len(feeds)} calibration inputs: {label}, less what the next activation function ignores.",
+    ]
+    return Plan(partial(build, ranges), rank, frozenset(layer.name for layer in layers), changes, always)
+
+
+def _range(graph: Graph, tensor: str, extremes: Array, lean: float) -> tuple[float, float]:
+    widest = np.array([extremes[:, 0].min(), extremes[:, 1].max()])
+    low, high = np.clip(widest + lean * (extremes.mean(0) - widest), *useful_range(graph, tensor))
+    return float(low), float(high)
+
+
+def fp8_plan(graph: Graph, ranges: Mapping[str, float], judge: Judge, costs: Mapping[str, int]) -> Plan:
+    """FP8 rounds in proportion to each value, so a narrower range would gain nothing."""
+    layers, always = _candidates(graph, costs, TENSORRT)
+
+    def build(kept: Collection[str]) -> Graph:
+        return insert(graph, (layer for layer in layers if layer.name not in kept), ranges, "fp8")
 
     return Plan(
-        lambda kept: insert(graph, (layer for layer in layers if layer.name not in kept), ranges, precision),
-        [groups[tensor] for tensor in sorted(groups, key=worth, reverse=True)],
-        frozenset(tensor_of),
-        [
-            "Quantisers only at the inputs of weighted layers, symmetric; weights by channel; biases in float.",
-            f"Scales from {calibration.images} images, by {label}.",
-        ],
+        build,
+        lambda: _ranked(graph, layers, TENSORRT, _harms(graph, build(()), judge), costs),
+        frozenset(layer.name for layer in layers),
+        ["Quantisers only at the inputs of weighted layers, with min-max ranges; weights by channel; biases in float."],
         always,
     )
+
+
+def _candidates(graph: Graph, costs: Mapping[str, int], form: Form) -> tuple[list[WeightedLayer], list[str]]:
+    """The layers to quantise, and the names of those that never are."""
+    usual, layers, always = {layer.name for layer in default_layers(graph)}, [], []
+    for layer in weighted_layers(graph):
+        # Such as a DFL convolution: it saves nothing in INT8, and a few images do not show all that it loses.
+        useless = layer.name not in usual and costs[layer.name] < sum(costs.values()) / 1000
+        # Between two integer layers, though, even a small one would cost two changes of type and layout.
+        useless &= not (form.whole_convolutions and layer.values.ndim == 4 and len(layer.values) > 1)
+        if useless or graph.by_name[layer.name].op_type in form.without:
+            always.append(layer.name)
+        else:
+            layers.append(layer)
+    if not layers:
+        raise UnsupportedError(f"{form.runtime} has no integer kernel for any weighted layer of this graph")
+    return layers, always
+
+
+def _ranked(
+    graph: Graph,
+    layers: Sequence[WeightedLayer],
+    form: Form,
+    harms: Mapping["Site", float],
+    prices: Mapping[str, float],
+    weight_share: float = 1.0,
+) -> list[list[str]]:
+    """Layers that read one tensor share its quantiser, and go together."""
+    groups = defaultdict(list)
+    for layer in layers:
+        groups[layer.activation].append(layer.name)
+
+    def worth(names: list[str]) -> float:
+        left = place(graph, (layer for layer in layers if layer.name not in names), form)
+        rounded = {name for group in left.groups for name in group}
+        gains = (
+            harm * (weight_share * (site.layer in names) if site.kind == "weight" else site.tensor not in rounded)
+            for site, harm in harms.items()
+        )
+        return sum(gains) / _price(names, prices)
+
+    return sorted(groups.values(), key=worth, reverse=True)
 
 
 def half_plan(
@@ -97,21 +170,28 @@ def half_plan(
     large = [name for name, peak in peaks.items() if peak > _FP16_LIMIT]
     first = list(dict.fromkeys(node.name for name in large for node in (graph.producer[name], *graph.consumers[name])))
     build = partial(to_float_type, graph, precision)
-    harms: dict[str, float] = defaultdict(float)
-    for site, harm in _harms(graph, build(first), judge).items():
-        if site.layer in graph.by_name and site.layer not in first:
-            harms[site.layer] += harm
-    order = [[name] for name in sorted(harms, key=lambda name: -harms[name] / _price([name], costs))]
+
+    def rank() -> list[list[str]]:
+        harms: dict[str, float] = defaultdict(float)
+        for site, harm in _harms(graph, build(first), judge).items():
+            if site.layer in graph.by_name and site.layer not in first:
+                harms[site.layer] += harm
+        order = [[name] for name in sorted(harms, key=lambda name: -harms[name] / _price([name], costs))]
+        return [first, *order] if first else order
+
     changes = [f"{len(large)} tensors reach over half of FP16's limit, {large[0]} first."] if large else []
-    return Plan(build, [first, *order] if first else order, frozenset(graph.by_name), changes)
+    return Plan(build, rank, frozenset(graph.by_name), changes)
 
 
-def _price(nodes: Sequence[str], costs: Mapping[str, int]) -> float:
+def _price(nodes: Sequence[str], costs: Mapping[str, float]) -> float:
     """Changing precision costs a pass over the tensor, so even a node with no multiply-adds is not free."""
-    return sum(costs.get(name, 0) for name in nodes) + sum(costs.values()) / 500 + 1
+    return sum(costs.get(name, 0) for name in nodes) + (sum(costs.values()) / 500 or 1)
 
 
-def _harms(graph: Graph, lowered: Graph, judge: Judge) -> dict[Site, float]:
-    """In units that add up, and that compare between variants of one graph."""
+def _harms(graph: Graph, lowered: Graph, judge: Judge) -> dict["Site", float]:
+    """In units that add up."""
+    from parity.diagnose.blame.ablation import Ablation
+    from parity.diagnose.blame.survey import survey
+
     ablation = Ablation(graph, lowered, judge.pipeline, judge.examples[:_RANKED_EXAMPLES], judge.device)
     return {site: reading.harm**2 for site, reading in survey(ablation).items()}
