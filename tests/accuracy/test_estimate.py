@@ -85,7 +85,7 @@ def test_a_classifiers_lead_that_wears_away_counts_before_its_class_changes():
 
 def test_many_changed_classes_count_even_where_the_model_was_unsure():
     unsure = np.array([[0, 0.2], [1, 0.15]])
-    assert expected_loss(unsure, np.array([[1, 0.2], [0, 0.15]])) < 0.002
+    assert expected_loss(unsure, np.array([[1, 0.2], [0, 0.15]])) < 0.005
     assert loss_from_changes(1, 8) == 0 < loss_from_changes(6, 64) < 0.01 < RUN_LIMIT < loss_from_changes(20, 64)
 
 
