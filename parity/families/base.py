@@ -66,6 +66,10 @@ class Family(ABC):
         """The shapes that the samples give each of the network's inputs, if they can differ."""
         return None
 
+    def tensors(self, case: Case, source: str | None) -> Samples | None:
+        """Inputs that need no preprocessing, read from `source` or generated. `None` for images."""
+        return None
+
     def find_samples(self, source: str) -> Samples:
         if videos.is_video(path := Path(source).expanduser()):
             return Samples(videos.frames(path), images.read_image)

@@ -37,7 +37,7 @@ def files(tmp_path_factory):
     torch.save(torch.nn.Conv2d(3, 3, 1), folder / "conv.pt")
     np.savez(folder / "dumps/a/engine.npz", output0=np.ones((1, 12, 1344), np.float32))
     (folder / "text/a.jpg").write_text("<html>Not found</html>")
-    (folder / "cut/a.jpg").write_bytes(photo[: len(photo) // 2])
+    (folder / "cut/a.jpg").write_bytes(photo[:200])
     for whole, cut in [("float.onnx", "cut.onnx"), ("conv.pt", "cut.pt"), ("dumps/a/engine.npz",) * 2]:
         (folder / cut).write_bytes((folder / whole).read_bytes()[:700])
     for name in ("text.onnx", "text.pt", "text.pt2", "text.engine", "photos.zip", "text.toml"):
