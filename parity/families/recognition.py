@@ -72,8 +72,12 @@ def _of_module(module: "nn.Module") -> str:
         return "yolov5"
     if isinstance(getattr(module, "pretrained_cfg", None), dict):  # timm's, which may have had its head removed.
         return "classifier" if getattr(module, "num_classes", 0) else NO_FAMILY
-    own = [f"{base.__module__}.{base.__name__}" for base in type(module).__mro__]
-    matching = (family for pattern, family in _BY_CLASS.items() if any(re.fullmatch(pattern, name) for name in own))
+    return recognise_class([f"{base.__module__}.{base.__name__}" for base in type(module).__mro__])
+
+
+def recognise_class(names: Collection[str]) -> str:
+    """By the dotted names of a model's class and its bases."""
+    matching = (family for pattern, family in _BY_CLASS.items() if any(re.fullmatch(pattern, name) for name in names))
     return next(matching, NO_FAMILY)
 
 

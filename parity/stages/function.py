@@ -38,7 +38,8 @@ def boxes_and_scores(function: Callable[..., Any], label: str, outputs: Sequence
     try:
         with np.errstate(all="ignore"):
             result = function(*(np.array(output, np.float32) for output in outputs))
-        arrays = [np.asarray(to_numpy(x) if hasattr(x, "detach") else x, np.float32) for x in result[:3]]
+        parts = result if isinstance(result, tuple | list) else [] if result is None else [result]
+        arrays = [np.asarray(to_numpy(x) if hasattr(x, "detach") else x, np.float32) for x in parts]
     except (Exception, SystemExit) as error:  # The user's code.
         raise InputError(f"{label} raised {one_line(error)}") from error
     if len(arrays) == 2 and arrays[0].shape[-1:] == (4,) and arrays[0].size and arrays[1].size:

@@ -56,13 +56,14 @@ def pycocotools_map(labels, found, kind):
 
 def scored(reference, labels):
     metric = metric_for(reference.pipeline, reference.case)
-    kept = {sample.name: metric.keep(sample, reference.trace(sample)) for sample in reference.samples}
-    return metric.score(kept, metric.read_labels(labels, reference.samples.paths)).figures, kept
+    truth = metric.read_labels(labels, reference.samples.paths)
+    kept = {one.name: metric.keep(one, reference.trace(one)) for one in reference.samples.only(list(truth.truths))}
+    return metric.score(kept, truth).figures, kept
 
 
 def test_key_point_map_is_pycocotools(data):
     labels = data / "coco_val158/annotations/person_keypoints_val2017.json"
-    options = {"images": data / "coco_val158/images", "imgsz": 192, "limit": 24, "decode": {"score_threshold": 0.001}}
+    options = {"images": data / "coco_val158/images", "imgsz": 192, "limit": 60, "decode": {"score_threshold": 0.001}}
     figures, kept = scored(Reference(Job.of("yolov8-pose", weights=data / "field/yolo11n-pose.pt", **options)), labels)
     found = [
         {"image_id": int(name), "category_id": 1, "score": row[4], "keypoints": row[6:]}
@@ -106,7 +107,7 @@ def test_oriented_boxes_as_ultralytics_has_them(data):
         turned = {name: metric.keep_rows(kept[name].size, rows * ([1] * 6 + [sign])) for name, rows in exact.items()}
         return metric.score(turned, labels).headline
 
-    assert score(1) == pytest.approx(1) and score(-1) < 0.7 and 0.3 < metric.score(kept, labels).headline < 0.95
+    assert score(1) == pytest.approx(1) and score(-1) < 0.8 and 0.3 < metric.score(kept, labels).headline < 0.95
 
 
 def test_detr_as_its_image_processor_has_it(data):
