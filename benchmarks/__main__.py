@@ -7,6 +7,8 @@ import tempfile
 from benchmarks.measure import PARITY, data, measure
 
 CPU = {
+    "main": [["main_job"], ["main_job", "--large"]],
+    "verdicts": [["verdicts", "{scratch}"]],
     "fronts": [["fronts"]],
     "commands": [["commands"]],
     "untuned": [["untuned"]],
@@ -21,6 +23,7 @@ CPU = {
     "report": [["report", "{scratch}"]],
 }
 GPU = {
+    "main": [["main_job", "--gpu"]],
     "kernels": [["gpu_kernels"]],
     "layers": [["gpu_layers", "--polygraphy", "2"]],
     "blame": [["blame", "speed", "--device", "cuda"]],

@@ -143,8 +143,7 @@ class Checker:
         except ParityError as error:
             if not request.gate_alone:
                 raise
-            evidence = Evidence(target=subject.describe())
-            evidence.target.notes.append(f"its stages and layers were not checked: {error}")
+            evidence = Evidence(target=subject.describe(), obstacles=[f"its stages could not be checked: {error}"])
         return gated.added_to(evidence, narrowed=request.gate_alone)
 
 

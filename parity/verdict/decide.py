@@ -17,7 +17,8 @@ _GENERATED = "generated inputs cannot show a quantised model's accuracy; give re
 def decide(evidence: Evidence, policy: Policy) -> Target:
     """A target passes only if something was compared, nothing is wrong, and its drop is within the limit."""
     target, obstacles = evidence.target, evidence.obstacles
-    if evidence.unsupported or (obstacles and not any(stage.checked for stage in evidence.stages)):
+    measured = target.accuracy or evidence.findings or any(stage.checked for stage in evidence.stages)
+    if evidence.unsupported or (obstacles and not measured):
         status: Status = "skip" if evidence.unsupported else "error"
         reason = evidence.unsupported or "; ".join(obstacles)
         stages = [StageResult(name=stage.name, status=status, summary=reason) for stage in evidence.stages]

@@ -53,7 +53,7 @@ class EngineDiagnosis:
         if reference.case.shapes or reference.job.artifact:
             findings = ShapeCheck(reference, self.engine, stage.isolated, self.subject.adapter).add_to(target, findings)
         if table:
-            record_layers(table, findings, target, dumper)
+            record_layers(table, findings, target, dumper, more=bool(findings) or table.precision != "fp32")
         elif self.engine.graph is None:
             target.layers = inspected_layers(reference, self.engine)
         return findings + class_name_findings(reference, target)
