@@ -100,7 +100,7 @@ def _thresholds(graph: Graph, nodes: list[NodeProto]) -> Iterator[float]:
 
 def _classes(graph: Graph, scores: str) -> int:
     """0 if it is not known."""
-    dims = graph.values[scores].type.tensor_type.shape.dim if scores in graph.values else ()
+    dims = list(graph.values[scores].type.tensor_type.shape.dim) if scores in graph.values else []
     return dims[1].dim_value if len(dims) == 3 else 0
 
 

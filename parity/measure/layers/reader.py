@@ -70,7 +70,9 @@ def _unpair_conversions(reference: Graph, pairs: list[Pair]) -> None:
     last = {name for name in tail_of(reference) if not learns(reference, reference.producer[name])}
     outputs, converted = {spec.name for spec in reference.outputs}, set[str]()
     for pair in (pair for pair in pairs if pair.reference in last):
-        written_otherwise = not pair.proven and pair.op != "Reshape" and (pair.difference or pair.reference in outputs)
+        written_otherwise = (
+            not pair.proven and pair.op not in ("Reshape", "Conv") and (pair.difference or pair.reference in outputs)
+        )
         if written_otherwise or not converted.isdisjoint(pair.sources):
             converted.add(pair.tensor)
             pair.reference = pair.difference = None
