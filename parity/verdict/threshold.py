@@ -22,6 +22,8 @@ _SIZE_TOLERANCE = 0.65
 """Of that. Sizes are compared object by object, and sound INT8 changes them all alike."""
 _INDEPENDENT = 5
 """The scores of one input move together, and count as this many at most."""
+_FEWEST, _FEW_INPUTS, _FEW_GROUPS = 3, 4, 10
+"""A class or size is judged on this many scores, from two inputs unless there are few. More groups allow more noise."""
 _LOWEST_THRESHOLD = 0.1
 _LOWEST, _HIGHEST = 0.025, 0.95
 """Beyond these, a logit changes much where the score changes little."""
@@ -74,7 +76,7 @@ def score_problems(
         sizes.problem(sizes.groups == size, f"its scores for {SIZES[size]} objects", fix=_FIX_FOR_A_SIZE)
         for size in sizes.wrong_groups(_SIZE_TOLERANCE)
         # A score that seems to rise may be a neighbour's.
-        if np.count_nonzero(sizes.groups == size) > 1 and np.median(sizes.shifts[sizes.groups == size]) < 0
+        if np.median(sizes.shifts[sizes.groups == size]) < 0
     ]
     names = metric.names
     by_class = [pairs.problem(pairs.groups == one, f"its scores for class {names[one]}", names[one]) for one in wrong]
@@ -106,13 +108,19 @@ class _Pairs:
         scores = np.clip([self._expected, self._actual], max(_UNSEEN * metric.lowest_score, _LOWEST), _HIGHEST)
         self.shifts = np.diff(np.log(scores / (1 - scores)), axis=0)[0]
 
-    def excess(self, rows: Array) -> float:
-        """The median shift of these rows, as a multiple of what sound INT8 may give."""
+    def excess(self, rows: Array, groups: int = 1) -> float:
+        """The median shift of these rows, as a multiple of what sound INT8 may give to the worst of so many groups."""
         count = np.minimum(np.bincount(self._inputs[rows]), _INDEPENDENT).sum()
-        return abs(float(np.median(self.shifts[rows]))) / (SOUND_SHIFT + NOISE / math.sqrt(count))
+        noise = NOISE * math.sqrt(max(math.log(groups, _FEW_GROUPS), 1) / count)
+        return abs(float(np.median(self.shifts[rows]))) / (SOUND_SHIFT + noise)
 
     def wrong_groups(self, tolerance: float) -> list[int]:
-        excesses = {int(group): self.excess(self.groups == group) for group in np.unique(self.groups)}
+        """Sound INT8 now and then all but loses an object, or a few that are alike in one input."""
+        groups, excesses = np.unique(self.groups), {}
+        for group in groups:
+            rows = self.groups == group
+            if rows.sum() >= _FEWEST and (len(set(self._inputs[rows])) > 1 or len(self._names) <= _FEW_INPUTS):
+                excesses[int(group)] = self.excess(rows, len(groups))
         return sorted((group for group in excesses if excesses[group] > tolerance), key=lambda group: -excesses[group])
 
     def problem(self, rows: Array, subject: str, class_name: str | None = None, fix: str = _FIX) -> ScoreProblem:

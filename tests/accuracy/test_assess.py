@@ -144,3 +144,9 @@ def test_faint_second_boxes_on_the_same_objects_are_no_problem():
         for rows in detections(4)
     ]
     assert score_problems(metric_of(), side(tables), side(tables)) == []
+
+
+def test_one_object_that_is_lost_among_many_inputs_is_no_problem():
+    tables = [rows[: 6 if number == 0 else 5] for number, rows in enumerate(detections(32))]
+    tables[0][5, 4] = 0.9
+    assert score_problems(metric_of(), side(tables), side([rows[:5] for rows in tables])) == []

@@ -6,6 +6,7 @@ from onnx import TensorProto, helper, numpy_helper
 
 from parity.backends.onnxruntime import OnnxRuntimeEngine
 from parity.diagnose.judge import AS_WRITTEN
+from parity.diagnose.repair.cost import note_run_in_float
 from parity.diagnose.repair.observe import observe
 from parity.diagnose.repair.rounding import corrected, learned, nearest
 from parity.graph.integers import Grid, grids, to_integers
@@ -96,6 +97,14 @@ def test_onnx_runtime_fuses_every_layer_that_is_not_kept_in_float(graph, seen, k
     layers = OnnxRuntimeEngine(model, "int8").layer_info()
     assert {x.name for x in weighted_layers(graph) if layers[x.name].precision != "int8"} == set(kept)
     assert error(graph, model) < 0.04
+
+
+def test_a_form_that_the_runtime_runs_in_float_gets_a_note(graph, seen):
+    own, other = (
+        OnnxRuntimeEngine(quantised(graph, seen, FORMS[name]), "int8") for name in ("onnxruntime", "tensorrt")
+    )
+    assert note_run_in_float(own) == []
+    assert "of its 6 quantised layers in float" in note_run_in_float(other)[0]
 
 
 def test_learned_rounding_and_bias_correction_each_lower_the_error(graph, seen):

@@ -11,7 +11,7 @@ from parity.core.errors import ParityError
 from parity.core.paths import atomic, write_atomically
 from parity.core.repair import Culprit, FloatLayer, Repair
 from parity.core.results import Finding
-from parity.diagnose.repair.cost import multiply_adds
+from parity.diagnose.repair.cost import multiply_adds, share_run_in
 from parity.diagnose.repair.plans import Plan, fp8_plan, half_plan, int8_plan
 from parity.diagnose.repair.recipes import recipes, trtexec_command
 from parity.diagnose.repair.search import LEAST_SHARE, FloatLayerSearch
@@ -59,7 +59,12 @@ def check_repair(reference: Reference, plan: TargetPlan, out: OutFolder, ort_def
     count, after = min(tried.items(), key=lambda attempt: attempt[1].figures.drop)
     search.point(count).chosen = True
 
-    kept, share, total = search.kept(count), runtime.share_run(after, costs), sum(costs.values()) or 1
+    kept, total = search.kept(count), sum(costs.values()) or 1
+    share = (
+        None
+        if after.target.emulated or precision not in QUANTISED
+        else share_run_in(precision, after.subject.engine, costs)
+    )
     compared = [after, before] if before else [after]
     for one in compared:
         one.figures.megabytes = _megabytes(one.graph)

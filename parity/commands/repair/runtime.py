@@ -121,14 +121,6 @@ class RepairRuntime:
             figures.accuracy = metric.score({x: actual[x] for x in actual if x in labels.truths}, labels).headline
         return Verified(graph, subject, target, figures)
 
-    def share_run(self, verified: Verified, costs: Mapping[str, int]) -> float | None:
-        """Of the multiply-adds, the part that the runtime itself says it ran in the low precision."""
-        layers = {} if verified.target.emulated else verified.subject.engine.layer_info()
-        known = {name: layers[name].precision for name in costs if name in layers}
-        if not any(known.values()):
-            return None
-        return sum(costs[name] for name in known if known[name] == self._plan.precision) / (sum(costs.values()) or 1)
-
     def time(self, models: Sequence[Verified]) -> float | None:
         """Gives each its latency, and returns the float model's.
 

@@ -1,20 +1,23 @@
-"""What each layer costs to run."""
+"""What each layer costs to run, and in which precision a runtime runs it."""
 
 import math
 import time
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 
 import numpy as np
 from onnx import NodeProto, TensorProto, helper, numpy_helper
 
+from parity.backends.base import Engine
 from parity.core.progress import track
 from parity.core.tensors import Tensors
 from parity.graph.model import WEIGHTED, Graph
 from parity.graph.nodes import attributes
 from parity.graph.quantise import WeightedLayer
+from parity.graph.quantisers import quantiser_behind
 from parity.graph.session import Session
 
 _RUNS = 4
+_FEW_IN_FLOAT = 0.2
 
 
 def multiply_adds(graph: Graph, feeds: Tensors) -> dict[str, int]:
@@ -60,3 +63,28 @@ def _shapes(graph: Graph, names: Iterable[str], feeds: Tensors) -> dict[str, lis
         model.graph.output.add(name=output)
     shapes = Session(Graph(model, graph.weights), literal=True).run(feeds)
     return {name: shapes[output].tolist() for name, output in outputs.items()}
+
+
+def share_run_in(precision: str, engine: Engine, costs: Mapping[str, int]) -> float | None:
+    """Of these multiply-adds, the part that the runtime itself says it runs in `precision`, if it says."""
+    layers = engine.layer_info()
+    known = {name: layers[name].precision for name in costs if name in layers}
+    if not any(known.values()):
+        return None
+    return sum(costs[name] for name in known if known[name] == precision) / (sum(costs.values()) or 1)
+
+
+def note_run_in_float(engine: Engine) -> list[str]:
+    """A note if the runtime computes in float many of the layers that are written in INT8."""
+    if engine.precision != "int8" or engine.emulated or (graph := engine.graph) is None:
+        return []
+    weighted = (node for node in graph.nodes if node.op_type in WEIGHTED)
+    written = [node.name for node in weighted if all(quantiser_behind(graph, name) for name in node.input[:2])]
+    layers = engine.layer_info()
+    in_float = [name for name in written if name in layers and layers[name].precision not in (None, "int8")]
+    if len(in_float) <= _FEW_IN_FLOAT * len(written):
+        return []
+    return [
+        f"this runtime computes {len(in_float)} of its {len(written)} quantised layers in float, so they lose accuracy "
+        "and gain no speed; `parity repair` with this --backend writes Q/DQ that it runs in integers"
+    ]
