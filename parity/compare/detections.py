@@ -7,7 +7,7 @@ import numpy as np
 
 from parity.compare.overlaps import fit, long_side_first, overlap, turned_like
 from parity.compare.overlaps import iou as iou
-from parity.core.detections import BASIC, BASIC_WIDTH, BOX, CLASS, PLAIN, SCORE, Columns
+from parity.core.detections import BASIC, BASIC_WIDTH, BOTTOM_RIGHT, BOX, CLASS, PLAIN, SCORE, TOP_LEFT, Columns
 from parity.core.errors import InputError
 from parity.core.evidence import Change
 from parity.core.results import Agreement
@@ -43,10 +43,12 @@ class Matches:
 
     @property
     def fits(self) -> Array:
-        """For each pair, from 0 to 1. Equal rows fit, even if their boxes are empty."""
+        """For each pair, from 0 to 1. An empty box has no overlap, and fits any row within a pixel of it."""
         wanted, got = self.pairs
         places = np.r_[BOX, BASIC_WIDTH : self.columns.width]
-        return np.where((wanted[:, places] == got[:, places]).all(1), 1, fit(wanted, got, self.columns))
+        empty = (wanted[:, BOTTOM_RIGHT] <= wanted[:, TOP_LEFT]).any(1)
+        equal = np.abs(wanted[:, places] - got[:, places]).max(1, initial=0) <= empty
+        return np.where(equal, 1, fit(wanted, got, self.columns))
 
     @property
     def lost(self) -> Array:
