@@ -41,9 +41,13 @@ def run(**options: Any) -> None:
 
 
 @app.command()
-@with_case_options(*TARGET_OPTIONS, backend="Comma list of onnxruntime (the default), tensorrt, cuda.")
+@with_case_options(
+    *TARGET_OPTIONS, backend="The backends, with commas between them. Default: onnxruntime, or that of DEPLOYED."
+)
 def layers(
-    no_isolate: Annotated[bool, typer.Option("--no-isolate", help="Skip each layer's own error; quicker.")] = False,
+    no_isolate: Annotated[
+        bool, typer.Option("--no-isolate", help="Do not measure each layer's own error. This is faster.")
+    ] = False,
     top: Annotated[int, typer.Option(min=0, metavar="N", help="Layers to print; 0 for all.")] = 12,
     **options: Any,
 ) -> None:

@@ -6,6 +6,8 @@ from parity.core.results import Drop, Finding, Results, Target
 from parity.core.words import plural
 
 COLUMNS = "drop", "interval", "limit", "basis", "ms"
+_VISIBLE = 0.0005
+"""The least change of an input's results that is worth naming it for."""
 
 
 def drop_of(target: Target) -> Drop | None:
@@ -78,10 +80,17 @@ def drop_text(target: Target, noun: str) -> str:
     return f"{drop.metric} {change} ({spread} {interval(drop.low, drop.high)}{limit}), {_basis(drop)}{count}"
 
 
-def outputs_text(results: Results, target: Target) -> str:
-    """For a model with no stage but its network: how its outputs differ, which a drop alone may not tell."""
-    summaries = [stage.summary for stage in target.stages if stage.name == "engine" and stage.summary != target.reason]
-    return "".join(summaries) if results.stages == ["engine"] and target.agreement else ""
+def outputs_text(results: Results, target: Target) -> list[str]:
+    """For a model with no stage but its network: how its outputs differ, and on which inputs most."""
+    if results.stages != ["engine"] or not target.agreement:
+        return []
+    lines = [stage.summary for stage in target.stages if stage.name == "engine" and stage.summary != target.reason]
+    changed = sorted(
+        (one for one in target.images if one.agreement.loss >= _VISIBLE), key=lambda one: -one.agreement.cost
+    )
+    if changed and target.images[1:]:
+        lines.append("changed most: " + ", ".join(one.name for one in changed[:3]))
+    return list(filter(None, lines))
 
 
 def _basis(drop: Drop) -> str:

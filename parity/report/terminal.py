@@ -102,7 +102,7 @@ def _show_drops(console: Console, results: Results, targets: list[Target]) -> No
     console.print("", table, sep="\n")
     console.print(plain(drops.legend(results), "dim"), soft_wrap=True)
     for target in targets:
-        if text := drops.outputs_text(results, target):
+        for text in drops.outputs_text(results, target):
             console.print(plain(f"{target.name}: {text}"), soft_wrap=True)
 
 
@@ -125,7 +125,7 @@ def _notes(targets: list[Target]) -> Iterator[str]:
     for target in targets:
         yield from (f"{target.name}{'*' if target.emulated else ''}: {note}" for note in target.notes)
         if target.coverage and target.coverage.probing_moved_output:
-            yield f"{target.name}: reading its layers changed its output, so the verdict is from a run without that"
+            yield f"{target.name}: reading its layers changed its output, so the verdict is from a separate run"
 
 
 def finding_title(finding: Finding) -> str:

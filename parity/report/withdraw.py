@@ -1,17 +1,23 @@
 """Taking back the last run's results when a command ends before its run has started."""
 
+import shlex
 from collections.abc import Collection, Sequence
 from contextlib import suppress
 from difflib import get_close_matches
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from parity.core.errors import ParityError
 from parity.core.options import GATE_OPTIONS, OPTIONS
 from parity.core.results import Results
 from parity.io.out import OutFolder
+from parity.io.results import read_results
 from parity.report.diff_html import withdraw_diff
 from parity.report.publish import publish, publishing
 from parity.report.publish_gate import JUNIT, SUMMARY, correct
+
+if TYPE_CHECKING:
+    from parity.models.job import Job
 
 UNPARSED = "the command line did not parse"
 
@@ -35,14 +41,37 @@ def withdraw(command: str, words: Sequence[str], reason: str = UNPARSED, switche
         elif command == "diff":  # It has no default folder.
             return
         else:
-            folder = _default_folder(options, arguments)
+            job = _job(options, arguments)
+            withdraw_elsewhere(job, reason)
+            folder = job.out
         if not OutFolder(folder).holds("results.json", folder):
             return
         if command == "diff":
             withdraw_diff(folder)
-            return
-        with publishing(folder, ""):
-            publish(results, folder)
+        else:
+            _replace(folder, results)
+
+
+def withdraw_elsewhere(job: "Job", reason: str) -> None:
+    """The default folder is named after the family that is read from the weights.
+
+    Once they are missing or damaged, it is another folder, so their last pass is found by its command.
+    """
+    weights = job.options.get("weights")
+    if job.model or "out" in job.options or not weights:
+        return
+    for file in Path("reports").glob("*/results.json"):
+        with suppress(ParityError, OSError, ValueError):
+            if file.parent == job.out or (last := read_results(file)).verdict != "pass":
+                continue
+            words = {part for word in shlex.split(last.provenance.command) for part in word.split("=", 1)}
+            if weights in words and not words & {"--model", "--out"}:
+                _replace(file.parent, Results(verdict="error", reason=reason))
+
+
+def _replace(folder: Path, results: Results) -> None:
+    with publishing(folder, ""):
+        publish(results, folder)
 
 
 def _read(words: Sequence[str], switches: Collection[str]) -> tuple[dict[str, str], list[str]]:
@@ -65,11 +94,11 @@ def _read(words: Sequence[str], switches: Collection[str]) -> tuple[dict[str, st
     return guessed | exact, arguments
 
 
-def _default_folder(options: dict[str, str], arguments: list[str]) -> Path:
+def _job(options: dict[str, str], arguments: list[str]) -> "Job":
     from parity.models.job import Job
 
     given = {name: options[f"--{name}"] for name in _CHOOSING if f"--{name}" in options}
     given = dict(zip(["weights"], arguments, strict=False)) | given
     if "images" in given:
         given.pop("inputs", None)
-    return Job.of(**given).out
+    return Job.of(**given)

@@ -54,13 +54,17 @@ class _Starter:
             return
         preload("parity.commands.session", "onnxruntime")
         from parity.models.job import Job
+        from parity.report.withdraw import withdraw_elsewhere
         from parity.testing.suite import Suite
 
         config.args[:] = [arg for arg in config.args if arg not in self._targets]
         options = {option.name: config.getoption(f"parity_{option.name}") for option in _OPTIONS}
         updating = bool(options.pop("update_baseline"))
+        reports = not hasattr(config, "workerinput") and not config.getoption("collectonly")
         try:
             job = Job.of(command=self._command, **options)
+            if reports:
+                withdraw_elsewhere(job, f"a later run of these weights is in {job.out}")
             config.pluginmanager.register(Suite(config, job, updating), "parity-suite")
         except ParityError as error:
             self._refusal = "" if hasattr(config, "workerinput") or config.getoption("collectonly") else one_line(error)

@@ -65,4 +65,6 @@ def test_an_undecided_run_says_so_and_is_no_pass():
 @pytest.mark.parametrize("view", [terminal, page])
 def test_a_model_of_tensors_says_how_its_outputs_differ(view, results):
     results.stages, results.targets[1].stages[1].summary = ["engine"], "3 of 8 labels change"
-    assert "ort-int8: 3 of 8 labels change" in view(with_drops(results)).partition("t clips")[0]
+    before = view(with_drops(results)).partition("t clips")[0]
+    assert "ort-int8: 3 of 8 labels change" in before
+    assert "changed most: worst, mild" in before
