@@ -35,6 +35,18 @@ def with_activation(graph, layer, op, **attributes):
     return with_node(graph, last.name, op, [output], **attributes)
 
 
+def with_clip(graph, layer, limit):
+    """One layer's input is clipped, as by a range that is too small."""
+    model = graph.draft()
+    ends = {f"{layer}/low": -limit, f"{layer}/high": limit}
+    model.graph.initializer.extend(numpy_helper.from_array(np.float32(value), name) for name, value in ends.items())
+    node = next(other for other in model.graph.node if other.name == layer)
+    clip = helper.make_node("Clip", [node.input[0], *ends], [f"{layer}/clipped"], f"{layer}/Clip")
+    node.input[0] = clip.output[0]
+    model.graph.node.append(clip)
+    return Graph(model, graph.weights)
+
+
 def in_half(graph, precision="fp16"):
     return emulate_rounding(to_float_type(graph, precision))
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from functools import cache, cached_property
+from itertools import combinations
 
 import torch
 from torch import Tensor
@@ -15,13 +16,17 @@ from parity.graph.replay import Function, Replay, Visit
 
 Patches = Mapping[str, Function]
 
+_MOST_SOURCES = 3
+"""Of a layer behind a Concat or a chain of residual sums."""
+
 
 class Network:
     def __init__(self, graph: Graph) -> None:
-        self.graph = widen(graph)
+        self.source, self.graph = graph, widen(graph)
         self.replay = Replay(self.graph, best_device())
         self.layers = {layer.name: layer for layer in weighted_layers(self.graph) if layer.name in self.replay.steps}
-        self.plan_from = cache(lambda node: self.replay.plan([node]))
+        self._order = {name: index for index, name in enumerate(self.layers)}
+        self.plan_from = cache(self.replay.plan)
         self.unmixing: dict[str, Tensor] = {}
         """Matrices that the residuals of all inputs share."""
         for name in self.layers:
@@ -37,6 +42,28 @@ class Network:
             steps = [depths[name] + (name in self.layers) for name in later]
             depths[node.name] = min(steps, default=0) if outputs.isdisjoint(node.output) else 0
         return depths
+
+    @cached_property
+    def neighbours(self) -> dict[str, list[str]]:
+        """For each weighted layer, the nearest ones that feed it, that it feeds, or that are added to it."""
+        sources: dict[str, list[str]] = {}
+        pairs: list[tuple[str, str]] = []
+        for node in self.graph.nodes:
+            inputs = [sources[name] for name in node.input if sources.get(name)]
+            latest = [found[0] for found in inputs]
+            if node.name in self.layers:
+                pairs += [(node.name, other) for found in inputs for other in found[:_MOST_SOURCES]]
+            elif node.op_type == "Add":
+                pairs += combinations(dict.fromkeys(latest), 2)
+            merged = (
+                [node.name] if node.name in self.layers else sorted(set().union(*inputs), key=self._order.__getitem__)
+            )
+            sources |= dict.fromkeys(self.graph.activations.intersection(node.output), merged[::-1])
+        found: dict[str, list[str]] = {name: [] for name in self.layers}
+        for one, other in dict.fromkeys(pairs):
+            found[one].append(other)
+            found[other].append(one)
+        return found
 
     def slot(self, name: str) -> int:
         """Which of a layer's inputs is its weights. The other of the first two is its activation."""
@@ -71,9 +98,9 @@ class Network:
         """Every tensor of one run, from which `rerun` can start anywhere."""
         return self.replay.execute(self.replay.plan(keep=[*self.graph.producer, *inputs]), inputs)
 
-    def rerun(self, tensors: Mapping[str, Tensor], node: str, function: Function) -> list[Tensor]:
-        """The outputs with `function` in place of one node. Only what follows that node runs."""
-        changed = self.replay.execute(self.plan_from(node), tensors, patches={node: function})
+    def rerun(self, tensors: Mapping[str, Tensor], patches: Patches) -> list[Tensor]:
+        """The outputs with some nodes replaced. Only what follows those nodes runs."""
+        changed = self.replay.execute(self.plan_from(frozenset(patches)), tensors, patches=patches)
         return list(self.replay.outputs({**tensors, **changed}).values())
 
 

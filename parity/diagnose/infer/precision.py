@@ -69,14 +69,17 @@ def _fp8(weight: Tensor, low: Tensor, high: Tensor) -> Tensor:
 
 
 BY_CHANNEL = Rounding("int8", "INT8 with a scale for each channel", True, _symmetric(127))
+ONE_SCALE = (
+    Rounding("int8", "INT8 with one scale for each layer", False, _symmetric(127)),
+    Rounding("int8", "INT8 with one scale and zero point for each layer", False, _asymmetric),
+)
 ROUNDINGS = (
     BY_CHANNEL,
     Rounding("int8", "INT8 with a scale for each channel", True, _symmetric(127.5)),
     Rounding("int8", "INT8 with a scale for each channel", True, _symmetric(128)),
     Rounding("int8", "7 bits with a scale for each channel", True, _symmetric(64)),
     Rounding("int8", "INT8 with a scale and a zero point for each channel", True, _asymmetric),
-    Rounding("int8", "INT8 with one scale for each layer", False, _symmetric(127)),
-    Rounding("int8", "INT8 with one scale and zero point for each layer", False, _asymmetric),
+    *ONE_SCALE,
     Rounding("fp8", "FP8 with a scale for each channel", True, _fp8),
     Rounding("fp8", "FP8 with one scale for each layer", False, _fp8),
     Rounding("bf16", "BF16", False, lambda weight, low, high: weight.bfloat16().float()),

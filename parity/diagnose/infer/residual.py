@@ -65,7 +65,7 @@ class Residual:
         network, random = self.network, torch.Generator(self.network.replay.device).manual_seed(seed)
 
         def shaken(x: Tensor) -> Tensor:
-            return torch.empty_like(x).uniform_(-0.02, 0.02, generator=random).mul_(x.abs().mean()).add_(x)
+            return torch.empty_like(x).uniform_(-1e-3, 1e-3, generator=random).mul_(x.abs().max()).add_(x)
 
         patches = {name: network.with_argument(name, 1 - network.slot(name), shaken) for name in network.layers}
         return network.run(self.inputs, patches)
@@ -81,11 +81,15 @@ class _Scale:
         self._any, scores = bool(self._probable.any()), engine[self._probable].float()
         positive = scores[scores > 0]
         # An engine that gives 0 for a small score cannot tell apart any scores near its smallest.
-        self._floor = max(floor, 4 * float(positive.min()) if 0 < len(positive) < len(scores) else 0)
+        floor = max(floor, 4 * float(positive.min()) if 0 < len(positive) < len(scores) else 0)
+        # Where the engine's score is well above that, even the reference's smallest can be compared with it.
+        self._floor = floor / (1 + (engine.float().nan_to_num(0) / floor).square()) + 1e-12
         self._centre = self._logits(exact)
         noise = torch.stack([self._logits(run) - self._centre for run in noisy]).nan_to_num(0, 0, 0)
-        self._weight = _variance(noise, self._probable).rsqrt()
-        self._mixing = _unmixing(noise * self._weight) or _unmixing_of_classes(network, exact.shape)
+        self._weight = torch.where(
+            self._probable, _variance(noise, self._probable, 0.3), _variance(noise, ~self._probable, 1e-4)
+        ).rsqrt()
+        self._mixing = _unmixing(noise * self._weight, self._probable) or _unmixing_of_classes(network, exact.shape)
 
     def _logits(self, output: Tensor) -> Tensor:
         if not self._any:
@@ -100,21 +104,20 @@ class _Scale:
         return scaled if self._mixing is None else scaled.movedim(self._mixing[0], -1) @ self._mixing[1]
 
 
-def _variance(noise: Tensor, probable: Tensor) -> Tensor:
-    """One level for the logits. For the other values, a product of one factor for each axis."""
-    power, plain = noise.square().mean(0), (~probable).float()
-    level = (power * plain).sum() / plain.sum().clamp(min=1) + 1e-30
+def _variance(noise: Tensor, among: Tensor, least: float) -> Tensor:
+    """A product of one factor for each axis, and at least `least` of the mean."""
+    power, among = noise.square().mean(0), among.float()
+    level = (power * among).sum() / among.sum().clamp(min=1) + 1e-30
     variance = level.expand_as(power)
     for axis in range(power.ndim) if power.ndim > 1 else ():
         others = [other for other in range(power.ndim) if other != axis]
-        count = plain.sum(others, keepdim=True)
-        factor = (power / variance * plain).sum(others, keepdim=True) / count.clamp(min=1)
+        count = among.sum(others, keepdim=True)
+        factor = (power / variance * among).sum(others, keepdim=True) / count.clamp(min=1)
         variance = variance * torch.where(count * len(noise) >= _LEAST_SAMPLES, factor.clamp(min=1e-6), 1)
-    logits = (power * probable).sum() / probable.sum().clamp(min=1) + 1e-30
-    return torch.where(probable, logits, variance.maximum(1e-4 * level))
+    return variance + least * level
 
 
-def _unmixing(noise: Tensor) -> tuple[int, Tensor] | None:
+def _unmixing(noise: Tensor, probable: Tensor) -> tuple[int, Tensor] | None:
     """The axis of channels, taken to be the widest that has enough samples, and the matrix that whitens it."""
     shape = noise.shape[1:]
     fitting = [
@@ -124,7 +127,9 @@ def _unmixing(noise: Tensor) -> tuple[int, Tensor] | None:
         return None
     axis = 1 if 1 in fitting else max(fitting, key=shape.__getitem__)
     rows = noise.movedim(axis + 1, -1).reshape(-1, shape[axis])
-    return axis, inverse_root(rows.T @ rows / len(rows), _SHRINKAGE)
+    kind = probable.movedim(axis, -1).reshape(-1, shape[axis])[0]
+    alike = kind[:, None] == kind  # Scores stay apart from boxes, so that a fault in one branch stays in its place.
+    return axis, inverse_root(rows.T @ rows / len(rows) * alike, _SHRINKAGE) * alike
 
 
 def _unmixing_of_classes(network: Network, shape: torch.Size) -> tuple[int, Tensor] | None:
