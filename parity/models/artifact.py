@@ -10,8 +10,11 @@ from parity.core.case import Case, Precision
 from parity.core.errors import InputError
 from parity.families.base import Family, Settings
 from parity.graph.model import Graph, file_precision
+from parity.io.calibration_cache import CalibrationCache, is_cache, read_cache
 
 ONNX = "onnx"
+
+_FORMATS = {"onnx": ONNX, "engine": "tensorrt"}
 
 
 @dataclass(frozen=True)
@@ -23,12 +26,13 @@ class Artifact:
     @classmethod
     def of(cls, case: Case) -> "Artifact | None":
         given = {key: path for key in ("deployed", "onnx", "engine") if (path := getattr(case, key))}
-        if len(given) > 1:
-            raise InputError("give --{} or --{}, not both".format(*given))
-        for key, name in given.items():
-            path = Path(name).expanduser()
-            return cls(path, {"onnx": ONNX, "engine": "tensorrt"}.get(key) or _format_of(path))
-        return None
+        paths = {key: Path(name).expanduser() for key, name in given.items()}
+        found = {key: cls(path, _FORMATS.get(key) or _format_of(path)) for key, path in paths.items()}
+        if "onnx" in found and any(artifact.format != ONNX for artifact in found.values()):
+            file_precision(found.pop("onnx").path)  # It is what the other was built from, and has to be readable.
+        if len(found) > 1:
+            raise InputError("give --{} or --{}, not both".format(*found))
+        return next(iter(found.values()), None)
 
     @cached_property
     def graph(self) -> Graph | None:
@@ -50,6 +54,12 @@ class Artifact:
     def settings(self, family: Family) -> Settings:
         """What it tells of itself, such as `imgsz` and `names`."""
         return family.graph_settings(self.graph) if self.graph else BACKENDS.load(self.format).file_settings(self.path)
+
+
+def built_from(case: Case) -> tuple[Graph | None, CalibrationCache | None]:
+    """The ONNX file and the calibration cache that were given beside an engine or its dumps."""
+    graph = Graph.load(Path(case.onnx).expanduser()) if case.onnx else None
+    return graph, read_cache(Path(case.calibration or "").expanduser()) if is_cache(case.calibration) else None
 
 
 def _format_of(path: Path) -> str:

@@ -28,7 +28,9 @@ class ModelSource:
         artifact, scales = (None, "") if graph else (reference.job.artifact, reference.job.case.calibration or "")
         self.deployed = artifact.graph if artifact else graph
         self.native_file = artifact.path if artifact and artifact.format != ONNX else None
-        self.calibration_cache = read_cache(Path(scales).expanduser()) if is_cache(scales) else None
+        cache = read_cache(Path(scales).expanduser()) if is_cache(scales) else None
+        self.calibration_cache = None if self.native_file else cache
+        """To be put on the graph. A finished engine has its scales inside."""
 
     @property
     def module(self) -> "nn.Module | None":

@@ -36,7 +36,7 @@ class TensorRTBackend(ProgramBackend):
         if library.installed() is None:
             return "TensorRT is not installed"
         if find_spec("polygraphy") is None:
-            return "Polygraphy is not installed; install Parity's `tensorrt` extra"
+            return "Polygraphy is not installed; run python -m parity.install tensorrt"
         try:
             library.load()
         except (ImportError, OSError) as error:

@@ -92,7 +92,7 @@ class Recipe:
 
         graph = self.graph.exposing(self.exposed)
         timing_cache = self.settings.timing_cache
-        with loadable(graph) as source, library.listening() as log, library.quiet(), library.same_cuda_context():
+        with loadable(graph) as source, library.listening(True) as log, library.quiet(), library.same_cuda_context():
             parse = loaders.NetworkFromOnnxBytes if isinstance(source, bytes) else loaders.NetworkFromOnnxPath
             network = parse(
                 source, strongly_typed=not self.weakly_typed, mark_unfused_tensors_as_debug_tensors=self.debug

@@ -5,9 +5,9 @@ import importlib
 import os
 import re
 import sys
-import warnings
+import threading
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, redirect_stderr
 from functools import cache
 from importlib.util import find_spec
 from pathlib import Path
@@ -15,11 +15,16 @@ from typing import Any
 
 from parity.core.devices import cuda_driver, gpu_missing
 from parity.core.errors import InputError, one_line
+from parity.io.quiet import no_warnings
 
 _MODULES = ("tensorrt", "tensorrt_rtx", "tensorrt_rtx_bindings")
 _NOISE = re.compile(
     r"\(In \S+ at /\S+\)|In \S+ at /[^\s)]+|\w+\.cpp:\d+:?( ERROR:| In function \w+:)?|^\[\S+\]|(^\d+|Error Code \d+): "
 )
+_lock = threading.RLock()
+_logs: list["Log"] = []
+_quiet_threads: list[None] = []
+_quiet_settings = ExitStack()
 
 
 def installed() -> str | None:
@@ -48,18 +53,25 @@ def product() -> str:
     return f"TensorRT{'-RTX' if is_rtx() else ''} {load().__version__}"
 
 
-@cache
 def logger() -> Any:
     """The process's one logger: TensorRT keeps the first that it is given, and ignores the rest."""
+    with _lock:
+        return _logger()
+
+
+@cache
+def _logger() -> Any:
     trt = load()
 
     class Listener(trt.ILogger):  # type: ignore[name-defined]
         def __init__(self) -> None:
             trt.ILogger.__init__(self)
-            self.logs: list[Log] = []
 
         def log(self, severity: Any, message: str) -> None:
-            for log in self.logs:
+            logs, thread = list(_logs), threading.get_ident()
+            own = [log for log in logs if log.thread == thread]
+            # TensorRT's builder has threads of its own, and nothing tells for which build they speak.
+            for log in own or [log for log in logs if log.building]:
                 log.messages.append(message)
                 if int(severity) <= int(trt.ILogger.ERROR):
                     log.errors.append(message)
@@ -74,7 +86,8 @@ def logger() -> Any:
 class Log:
     """What TensorRT said. It reports most failures only here, and returns `None` or `False`."""
 
-    def __init__(self) -> None:
+    def __init__(self, building: bool = False) -> None:
+        self.thread, self.building = threading.get_ident(), building
         self.messages: list[str] = []
         self.errors: list[str] = []
 
@@ -86,13 +99,14 @@ class Log:
 
 
 @contextmanager
-def listening() -> Iterator[Log]:
-    log = Log()
-    logger().logs.append(log)
+def listening(building: bool = False) -> Iterator[Log]:
+    """What TensorRT says to this thread. Engines may be built and run on other threads meanwhile."""
+    logger()
+    _logs.append(log := Log(building))
     try:
         yield log
     finally:
-        logger().logs.remove(log)
+        _logs.remove(log)
 
 
 def load_plugins(paths: Sequence[str]) -> None:
@@ -110,11 +124,40 @@ def load_plugins(paths: Sequence[str]) -> None:
 
 @contextmanager
 def quiet() -> Iterator[None]:
-    """A block in which Polygraphy prints nothing, not even of the deprecated calls that it makes. It still raises."""
+    """A block in which neither Polygraphy nor TensorRT's compiler prints. Polygraphy still raises.
+
+    These settings are the whole process's, so the first thread to enter makes them, and the last to leave undoes them.
+    """
     from polygraphy.logger import G_LOGGER
 
-    with G_LOGGER.verbosity(G_LOGGER.CRITICAL + 1), warnings.catch_warnings(action="ignore"):
+    with _lock:
+        if not _quiet_threads:
+            for setting in (G_LOGGER.verbosity(G_LOGGER.CRITICAL + 1), no_warnings(), _no_native_errors()):
+                _quiet_settings.enter_context(setting)
+        _quiet_threads.append(None)
+    try:
         yield
+    finally:
+        with _lock:
+            _quiet_threads.pop()
+            if not _quiet_threads:
+                _quiet_settings.close()
+
+
+@contextmanager
+def _no_native_errors() -> Iterator[None]:
+    """The compiler writes its internal errors straight to standard error, and then gives them to the logger as well.
+
+    Python's own `sys.stderr`, which shows progress, stays on the terminal.
+    """
+    terminal = os.dup(2)
+    with open(terminal, "w", buffering=1, errors="replace") as stream, Path(os.devnull).open("w") as nowhere:
+        os.dup2(nowhere.fileno(), 2)
+        try:
+            with redirect_stderr(stream if sys.stderr is sys.__stderr__ else sys.stderr):
+                yield
+        finally:
+            os.dup2(terminal, 2)
 
 
 @contextmanager

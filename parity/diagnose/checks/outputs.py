@@ -21,9 +21,11 @@ from parity.diagnose.causes.pool import slack_of
 from parity.diagnose.checks.findings import to_findings, unknown_cause
 from parity.diagnose.checks.network import ReferenceNetwork
 from parity.diagnose.infer.observed import Observed
+from parity.execute.plan import CANDIDATES, DUMPS
 from parity.measure.dead import constant_run
 from parity.measure.evidence.pictures import Worst
 from parity.measure.records import output_errors
+from parity.models.artifact import ONNX, built_from
 from parity.stages.base import Pipeline
 from parity.verdict import limits
 from parity.verdict.evidence import StageEvidence
@@ -34,6 +36,8 @@ _SAME = 0.02
 """The relative error under which two outputs are of one image."""
 _REPRODUCED = 10
 _HELD = 10
+_OF_ONE_LAYER = ("resize-mode", "fp16-overflow")
+"""Causes whose layer can be inferred too."""
 
 
 def error_of(pipeline: Pipeline, wanted: Tensors, got: Tensors) -> float:
@@ -254,9 +258,29 @@ class OutputsCheck:
         """Why it has this problem, as far as its outputs tell."""
         unknown = unknown_cause(self.span, problem)
         if len(self.span) == 1:
-            fix = fix or "Give the model that it was built from as --onnx, to look inside it."
+            fix = fix or "Check the ONNX file that it was built from too, whose layers can be compared."
             unknown = Cause("engine", "unknown", problem, fix)
-        return to_findings(target, self.causes() or [unknown], self.pipeline, self.agreement, self.failed, self.span)
+        causes = self.causes()
+        if all(cause.name in _OF_ONE_LAYER for cause in causes) and (inferred := self._inferred(target)):
+            return inferred
+        return to_findings(target, causes or [unknown], self.pipeline, self.agreement, self.failed, self.span)
+
+    def _inferred(self, target: str) -> list[Finding]:
+        """For an engine whose layers cannot be read. Were its input unseen, a wrong preprocess would pass for a layer."""
+        reference, job = self.network.reference, self.network.reference.job
+        closed = target in (DUMPS, CANDIDATES) or (job.artifact is not None and job.artifact.format != ONNX)
+        usual = [seen for seen in self._observed if self.network.is_usual(seen.feeds)]
+        if not closed or not usual or len(self.span) > 1 or reference.case.no_layers:
+            return []
+        from parity.diagnose.infer.explain import explain_outputs  # It brings in PyTorch.
+
+        known = self.declared or (self.precision if self.precision in ("bf16", *QUANTISED) else None)
+        told = explain_outputs(reference, usual, target, known, *built_from(job.case))
+        self.notes += told.notes
+        self.precision = told.precision or self.precision
+        for finding in told.findings:
+            finding.evidence |= {"images": self.failed[:20], "changes": self.agreement.counts}
+        return told.findings
 
 
 def _dead_stretch(pipeline: Pipeline, wanted: Tensors, got: Tensors, name: str) -> str:
