@@ -71,7 +71,9 @@ def _own_file(case: Case, artifact: Artifact | None) -> list[TargetPlan]:
     precisions, written = case.precision, artifact.precision if artifact else None
     if is_cache(case.calibration):
         if (not native and written in QUANTISED) or set(precisions) - {"int8"}:
-            raise InputError(f"{case.calibration}: a calibration cache goes with a float ONNX model or its engine, at int8 alone")
+            raise InputError(
+                f"{case.calibration}: a calibration cache goes with a float ONNX model or its engine, at int8 alone"
+            )
         precisions = ("int8",)
     elif artifact and written:
         if precisions and set(precisions) - {written, "tf32" if written == "fp32" else written}:

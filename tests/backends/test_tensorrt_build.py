@@ -1,8 +1,10 @@
 """Real engines, built with no GPU by TensorRT-RTX."""
 
 import json
+import os
 import pickle
 import re
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from types import SimpleNamespace
 
@@ -11,6 +13,7 @@ import onnx
 import pytest
 from onnx import numpy_helper
 
+from parity import api
 from parity.backends.tensorrt import BACKEND, build, layers, library
 from parity.backends.tensorrt.engine import BuiltEngine
 from parity.backends.tensorrt.files import EngineFile
@@ -18,12 +21,16 @@ from parity.backends.tensorrt.runner import LoadError
 from parity.core.case import PRECISIONS, Case, PreprocessSettings, TensorRTSettings
 from parity.core.errors import InputError, UnsupportedError
 from parity.core.tensors import ShapeRange
+from parity.execute.plan import plan_targets
 from parity.graph.convert import to_float_type
 from parity.graph.model import Graph
 from parity.graph.quantise import quantise
 from parity.graph.session import Session
+from parity.models.artifact import built_from
+from parity.models.job import Job
 from parity.stages.detection import DetectionPipeline
 from parity.stages.heads import DecodedHead
+from tests.edits import change_weights
 
 pytestmark = pytest.mark.skipif(library.installed() is None, reason="needs TensorRT or TensorRT-RTX")
 
@@ -258,3 +265,79 @@ def test_the_legacy_calibrator_clips_at_parity_s_percentile(monkeypatch):
     monkeypatch.setattr(library, "load", lambda: older)
     asked = build.Recipe(network(), "int8", calibration=[{}], calibrator="percentile")._flags()["calibrator"]
     assert asked == {"BaseClass": "legacy", "quantile": pytest.approx(0.9999), "regression_cutoff": 1}
+
+
+@pytest.mark.parametrize(
+    ("entry", "precision"),
+    [
+        ({"Weights": {"Type": "Int8", "Count": 9}}, "int8"),
+        ({"TacticName": "sm80_xmma_fprop_implicit_gemm_i8i8_i8i32_f32"}, "int8"),
+        ({"TacticName": "sm80_xmma_fprop_implicit_gemm_f16f16_f16f16_f16"}, "fp16"),
+        ({}, None),
+    ],
+)
+def test_a_dynamic_engine_tells_its_precision_by_weights_and_kernels(entry, precision):
+    unknown = [{"Name": "x", "Format/Datatype": "N/A due to dynamic shapes"}]
+    constant = {
+        "Name": "grid",
+        "LayerType": "Constant",
+        "Outputs": [{"Name": "g", "Format/Datatype": "Row major FP32"}],
+    }
+    listed = [constant, {"Name": "conv", "LayerType": "CaskConvolution", "Inputs": unknown, **entry}]
+    assert layers.narrowest(layers.read_layers(json.dumps({"Layers": listed}))) == precision
+
+
+def test_what_old_parsers_append_to_a_nodes_name_is_left_out():
+    metadata = "[ONNX Layer: /m/Conv | /x/net.py(3): forward [a]\n]\x1f[ONNX Layer: /m/Relu | Local Function: f]"
+    (layer,) = layers.read_layers(json.dumps({"Layers": [{"Name": "fused", "Metadata": metadata}]}))
+    assert layer.nodes == ("/m/Conv", "/m/Relu")
+
+
+def test_builds_on_several_threads_hear_only_their_own_errors(capfd):
+    def reason(last):
+        try:
+            return bool(build.Recipe(network(last=last)).build())
+        except UnsupportedError as error:
+            return str(error)
+
+    with ThreadPoolExecutor(3) as threads:
+        first, sound, second = threads.map(reason, ["NoSuchOne", "Relu", "NoSuchTwo"])
+    assert sound is True and "NoSuchTwo" not in first and "NoSuchOne" not in second
+    with library.quiet():
+        os.write(2, b"Internal Error\n")
+    os.write(2, b"after\n")
+    assert capfd.readouterr().err == "after\n"
+
+
+def test_an_engine_takes_its_onnx_file_and_cache_beside_it(tmp_path, plan):
+    (tmp_path / "own.engine").write_bytes(plan)
+    (tmp_path / "own.cache").write_text("TRT-8601-EntropyCalibration2\nx: 3c010a14\n")
+    onnx.save(network().model, tmp_path / "own.onnx")
+    job = Job.of(
+        "custom", engine=tmp_path / "own.engine", onnx=tmp_path / "own.onnx", calibration=tmp_path / "own.cache"
+    )
+    assert job.artifact.format == "tensorrt" and [plan.name for plan in plan_targets(job)] == ["tensorrt-int8"]
+    graph, cache = built_from(job.case)
+    assert "second" in graph.by_name and cache.calibrator == "entropy"
+    with pytest.raises(InputError, match="no such file"):
+        assert Job.of("custom", engine=tmp_path / "own.engine", onnx=tmp_path / "missing.onnx").artifact
+
+
+@pytest.mark.parametrize("wrong", [False, True])
+def test_a_file_that_tensorrt_rejects_is_still_diagnosed_and_never_passes(tmp_path, monkeypatch, wrong):
+    monkeypatch.setattr(BACKEND, "missing", lambda _: None)
+    onnx.save(network().model, tmp_path / "float.onnx")
+    np.savez(tmp_path / "input.npz", **FEEDS)
+    model = network().copy_model()
+    model.graph.node[-1].output[0] = "last"
+    model.graph.node.append(onnx.helper.make_node("Gelu", ["x"], ["unused"], domain="com.microsoft"))
+    model.graph.node.append(onnx.helper.make_node("Sub", ["unused", "unused"], ["zero"]))
+    model.graph.node.append(onnx.helper.make_node("QuickGelu", ["zero"], ["none"], domain="com.microsoft"))
+    model.graph.node.append(onnx.helper.make_node("Add", ["last", "none"], ["y"]))
+    model.opset_import.add(domain="com.microsoft", version=1)
+    model = change_weights(model, model.graph.node[2], lambda weights: weights * (1.5 if wrong else 1))
+    onnx.save(model, tmp_path / "own.onnx")
+    files = {"weights": tmp_path / "float.onnx", "onnx": tmp_path / "own.onnx", "images": tmp_path / "input.npz"}
+    results = api.run("custom", **files, backend="tensorrt", out=tmp_path / "out")
+    assert results.verdict == ("fail" if wrong else "error") and "cannot build" in results.targets[0].reason
+    assert [(finding.layer, finding.emulated) for finding in results.findings[:1]] == [("second", True)] * wrong

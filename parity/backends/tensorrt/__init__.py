@@ -28,6 +28,8 @@ class TensorRTBackend(ProgramBackend):
         metadata = EngineFile.read(path).metadata
         names = metadata.get("names")
         found = {"imgsz": metadata.get("imgsz"), "names": list(names.values()) if isinstance(names, dict) else None}
+        head = {"nms_free": metadata.get("end2end"), "keypoints": metadata.get("kpt_shape")}
+        found["decode"] = {key: value for key, value in head.items() if value is not None}
         return {key: value for key, value in found.items() if value}
 
     def missing(self) -> str | None:

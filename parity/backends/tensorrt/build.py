@@ -45,6 +45,11 @@ def gpu() -> str | None:
     return "{} sm{}{}".format(torch.cuda.get_device_name(), *torch.cuda.get_device_capability())
 
 
+def gpu_is_listed() -> bool:
+    """Whether TensorRT-RTX has a name for this card. An engine that was built here for any other card names others."""
+    return hasattr(getattr(library.load(), "ComputeCapability", None), (gpu() or "").rpartition(" ")[2].upper())
+
+
 @dataclass(frozen=True)
 class Recipe:
     """Everything that decides what engine is built.
@@ -62,12 +67,18 @@ class Recipe:
     """Tensors to make further outputs."""
     debug: bool = False
     """Let a listener read the tensors that pass between fused layers."""
+    cached: bool = True
 
     @property
     def weakly_typed(self) -> bool:
         if not hasattr(library.load().NetworkDefinitionCreationFlag, "STRONGLY_TYPED"):
             return True
         return has_builder_flags() and self.graph.precision == "fp32" and self.precision not in ("fp32", "tf32")
+
+    @property
+    def pinned(self) -> bool:
+        """A weakly typed builder may run a half-typed graph's FP32 nodes in FP16 too, unless it is told not to."""
+        return self.weakly_typed and self.graph.precision in ("fp16", "bf16")
 
     @property
     def key(self) -> str:
@@ -83,7 +94,7 @@ class Recipe:
     def plan(self) -> bytes:
         """The engine, from the cache if it has been built before."""
         library.load_plugins(self.settings.plugins)
-        return cache.blob("engine", self.key, self.build)
+        return cache.blob("engine", self.key, self.build) if self.cached else self.build()
 
     def build(self) -> bytes:
         library.logger()
@@ -97,6 +108,7 @@ class Recipe:
             network = parse(
                 source, strongly_typed=not self.weakly_typed, mark_unfused_tensors_as_debug_tensors=self.debug
             )
+            network = loaders.PostprocessNetwork(network, _keep_floats) if self.pinned else network
             try:
                 return bytes(loaders.EngineBytesFromNetwork(network, self._config(), timing_cache)())
             except PolygraphyException as error:
@@ -137,7 +149,7 @@ class Recipe:
         """A weakly typed build needs its precision's flag even for a graph that is typed or has Q/DQ."""
         if not self.weakly_typed or self.precision in ("fp32", "tf32"):
             return {}
-        flags: dict[str, Any] = {self.precision: True}
+        flags: dict[str, Any] = {self.precision: True, "precision_constraints": "obey" if self.pinned else None}
         if self.calibration:
             import torch
             from polygraphy.backend.trt import Calibrator
@@ -150,6 +162,17 @@ class Recipe:
             base = getattr(library.load(), _CALIBRATORS[self.calibrator])
             flags["calibrator"] = Calibrator(batches, BaseClass=base, quantile=PERCENTILE / 100, regression_cutoff=1.0)
         return flags
+
+
+def _keep_floats(network: Any) -> None:
+    """Hold each layer that the graph types as FP32 to FP32."""
+    trt = library.load()
+    for layer in map(network.get_layer, range(network.num_layers)):
+        tensors = [layer.get_input(0) if layer.num_inputs else None, *map(layer.get_output, range(layer.num_outputs))]
+        if all(tensor is not None and tensor.dtype == trt.float32 for tensor in tensors):
+            layer.precision = trt.float32
+            for index in range(layer.num_outputs):
+                layer.set_output_type(index, trt.float32)
 
 
 def fold_weights(graph: Graph) -> Graph:

@@ -7,6 +7,7 @@ from typing import Any
 
 import msgspec
 
+from parity.core.case import Precision
 from parity.core.errors import InputError
 
 _PRODUCTS = {b"ptrt": "TensorRT", b"ftrt": "TensorRT", b"vtrt": "TensorRT-RTX"}
@@ -38,6 +39,15 @@ class EngineFile:
         if tag == b"vtrt" and size != len(plan):
             raise InputError(f"{path}: the engine is corrupt: it holds {len(plan):,} of its {size:,} bytes")
         return cls(path, plan, metadata, f"{_PRODUCTS[tag]} {'.'.join(map(str, version))}")
+
+    @property
+    def precision(self) -> Precision | None:
+        """What Ultralytics was asked for."""
+        options = self.metadata.get("args")
+        options = options if isinstance(options, dict) else {}
+        if options.get("int8") or options.get("quantize") == 8:
+            return "int8"
+        return "fp16" if options.get("half") or options.get("quantize") == 16 else None
 
     def refusal(self, installed: str, gpu: str | None, reason: str, foreign: bool = False) -> InputError:
         """The error for a file that TensorRT would not load, for the `reason` that it logged or a `foreign` header."""

@@ -11,7 +11,7 @@ from parity.backends.base import LayerInfo
 from parity.core.case import Precision
 from parity.graph.model import Graph
 
-_NODE = re.compile(r"\[ONNX Layer: (.*?)\](?=[^\[\]]*(?:\[ONNX Layer|$))")
+_NODE = re.compile(r"\[ONNX Layer: (.*?)\](?=[^\[\]]*(?:\[ONNX Layer|$))", re.DOTALL)
 _TYPES: dict[Precision, str] = {
     "fp8": "fp8",
     "int8": r"\bint8",
@@ -20,9 +20,17 @@ _TYPES: dict[Precision, str] = {
     "fp32": r"fp32|\bfloat\b",
 }
 """Narrowest first. 8.6 and 10 describe a type and a layout in one phrase."""
+_KERNELS: dict[Precision, str] = {
+    "fp8": "e4m3",
+    "int8": r"int8|i8i8|i8f32|i88\d\d",
+    "bf16": "bf16",
+    "fp16": r"fp16|f16f16|h(884|1688|16816)",
+    "fp32": "f32f32|scudnn|sgemm",
+}
 _VIEWS = ("Concat", "Split", "Slice", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Identity")
 """Operators that may need no layer at all."""
-_HELPERS = ("kgen", "Reformat", "NoOp", "Constant", "Shuffle")
+_PASSIVE = ("Reformat", "NoOp", "Constant", "Shuffle")
+_HELPERS = ("kgen", *_PASSIVE)
 
 
 @dataclass(frozen=True)
@@ -33,6 +41,8 @@ class FusedLayer:
     """From its metadata, since the names of layers and internal tensors mislead. A node may lie in several layers."""
     precision: Precision | None = None
     outputs: tuple[str, ...] = ()
+    tactic: str = ""
+    """The kernel that the builder chose."""
 
 
 def read_layers(inspected: str) -> list[FusedLayer]:
@@ -44,19 +54,38 @@ def read_layers(inspected: str) -> list[FusedLayer]:
 def _layer(entry: dict[str, Any]) -> FusedLayer:
     # Inputs decide: a float layer that quantises its result still computes in float.
     tensors = entry.get("Inputs") or entry.get("Outputs") or []
-    types = " ".join(tensor.get("Datatype") or tensor.get("Format/Datatype", "") for tensor in tensors).lower()
-    precision = next((name for name, pattern in _TYPES.items() if re.search(pattern, types)), None)
-    if precision == "fp32" and "tf32" in entry.get("TacticName", ""):
+    types = " ".join(tensor.get("Datatype") or tensor.get("Format/Datatype", "") for tensor in tensors)
+    tactic, weights = entry.get("TacticName", ""), entry.get("Weights")
+    # With dynamic shapes, 8.6 gives "N/A" for every format. The weights' type and the kernel's name still tell.
+    precision = _named(types, _TYPES) or _named(weights.get("Type", "") if isinstance(weights, dict) else "", _TYPES)
+    precision = precision or _named(tactic, _KERNELS)
+    if precision == "fp32" and "tf32" in tactic:
         precision = "tf32"
-    nodes = tuple(dict.fromkeys(_NODE.findall(entry.get("Metadata", ""))))
+    # The parsers of 8.6 and 10.1 add a bar and the node's doc string or local function.
+    nodes = tuple(dict.fromkeys(name.partition(" | ")[0] for name in _NODE.findall(entry.get("Metadata", ""))))
     outputs = tuple(tensor["Name"] for tensor in entry.get("Outputs", ()))
-    return FusedLayer(entry["Name"], entry.get("LayerType", ""), nodes, precision, outputs)
+    kind = entry.get("LayerType", "")
+    return FusedLayer(entry["Name"], kind, nodes, precision, outputs, tactic or str(entry.get("TacticValue", "")))
+
+
+def _named(text: str, patterns: dict[Precision, str]) -> Precision | None:
+    return next((name for name, pattern in patterns.items() if re.search(pattern, text.lower())), None)
 
 
 def narrowest(layers: Sequence[FusedLayer]) -> Precision | None:
-    used = {layer.precision for layer in layers}
+    """`None` unless a layer that computes tells: constants and copies are FP32 in an engine of any precision."""
+    used = {layer.precision for layer in layers if layer.kind not in _PASSIVE}
     order: tuple[Precision, ...] = ("fp8", "int8", "bf16", "fp16", "tf32", "fp32")
     return next((precision for precision in order if precision in used), None)
+
+
+def tactics(layers: Sequence[FusedLayer]) -> dict[str, str]:
+    """The precision and kernel of each layer that computes, by a node: its own name may change with the build."""
+    found: dict[str, list[str]] = {}
+    for layer in layers:
+        if layer.kind not in _PASSIVE:
+            found.setdefault(min(layer.nodes, default=layer.name), []).append(f"{layer.precision} {layer.tactic}")
+    return {name: " + ".join(kernels) for name, kernels in found.items()}
 
 
 def by_node(layers: Sequence[FusedLayer]) -> dict[str, LayerInfo]:

@@ -146,12 +146,12 @@ def quiet() -> Iterator[None]:
 
 @contextmanager
 def _no_native_errors() -> Iterator[None]:
-    """The compiler writes its internal errors straight to standard error, and then gives them to the logger as well.
+    """TensorRT's compiler writes its internal errors straight to standard error, even where the run goes on.
 
     Python's own `sys.stderr`, which shows progress, stays on the terminal.
     """
     terminal = os.dup(2)
-    with open(terminal, "w", buffering=1, errors="replace") as stream, Path(os.devnull).open("w") as nowhere:
+    with os.fdopen(terminal, "w", buffering=1, errors="replace") as stream, Path(os.devnull).open("w") as nowhere:
         os.dup2(nowhere.fileno(), 2)
         try:
             with redirect_stderr(stream if sys.stderr is sys.__stderr__ else sys.stderr):

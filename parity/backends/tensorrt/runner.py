@@ -1,5 +1,6 @@
 """Running a serialised engine on torch's GPU memory."""
 
+import threading
 from collections.abc import Mapping
 from functools import cached_property
 from typing import Any
@@ -35,20 +36,21 @@ class LoadError(UnsupportedError):
 
 
 class Runner:
-    """An engine and its context. Each call's outputs are valid until the next call.
+    """An engine and its context. Each call's outputs are valid until the next call; hold `lock` to read them.
 
     `specialise` has TensorRT-RTX compile kernels for each new shape before running it; otherwise it keeps its general
-    ones. Its default, a swap in the background, would make two runs on one input differ.
+    ones. Its default, a swap in the background, would make two runs on one input differ. Unless `cached`, it
+    compiles them afresh.
     """
 
     context: Any
 
-    def __init__(self, plan: bytes, *, trust: bool = False, specialise: bool = True) -> None:
-        trt = library.load()
+    def __init__(self, plan: bytes, *, trust: bool = False, specialise: bool = True, cached: bool = True) -> None:
+        trt, self.lock, self._cached = library.load(), threading.RLock(), cached
         self._runtime = trt.Runtime(library.logger())
         if trust:
             self._runtime.engine_host_code_allowed = True
-        with library.listening() as log:
+        with library.listening(True) as log, library.quiet():
             self.engine = self._runtime.deserialize_cuda_engine(plan)
             self.context = None if self.engine is None else self._create_context(plan, specialise)
         if self.context is None:
@@ -74,6 +76,8 @@ class Runner:
             return self.engine.create_execution_context()
         self._config = config = self.engine.create_runtime_config()
         config.dynamic_shapes_kernel_specialization_strategy = strategies.EAGER if specialise else strategies.NONE
+        if not self._cached:
+            return self.engine.create_execution_context(config)
         self._kernels = kernels = config.create_runtime_cache()
         config.set_runtime_cache(kernels)
         made = []
@@ -111,7 +115,7 @@ class Runner:
         for name, tensor in given.items():
             if tensor.shape[:1] == (1,) and (least := self.ranges[name].min[0]) > 1:  # One image, repeated to fill it.
                 given[name] = tensor.repeat_interleave(least, 0)
-        with library.listening() as log:
+        with self.lock, library.listening() as log:
             shapes = [tuple(tensor.shape) for tensor in given.values()]
             if shapes != self._shapes:
                 self._shapes = None
@@ -122,12 +126,12 @@ class Runner:
             self._stream.wait_stream(torch.cuda.current_stream())
             started = self.context.execute_async_v3(self._stream.cuda_stream)
             torch.cuda.current_stream().wait_stream(self._stream)
-        if not started:
-            raise ParityError(f"{library.product()} cannot run the engine: {log.reason()}")
-        return {
-            name: self._buffers[name] if name in self._buffers else self._allocator.tensor(name, self._types[name])
-            for name in (spec.name for spec in self.outputs)
-        }
+            if not started:
+                raise ParityError(f"{library.product()} cannot run the engine: {log.reason()}")
+            return {
+                name: self._buffers[name] if name in self._buffers else self._allocator.tensor(name, self._types[name])
+                for name in (spec.name for spec in self.outputs)
+            }
 
     def _resize(self, shapes: dict[str, tuple[int, ...]], log: library.Log) -> None:
         for name, shape in shapes.items():
@@ -148,8 +152,13 @@ class Runner:
 
     @cached_property
     def layers(self) -> list[FusedLayer]:
-        inspector = self.engine.create_engine_inspector()
-        return read_layers(inspector.get_engine_information(library.load().LayerInformationFormat.JSON))
+        inspector, as_json = self.engine.create_engine_inspector(), library.load().LayerInformationFormat.JSON
+        with self.lock:
+            if any(None in spec.shape for spec in self.inputs):  # Its formats are known only at a given shape.
+                for name, shapes in self.ranges.items():
+                    self.context.set_input_shape(name, shapes.opt)
+                self._shapes, inspector.execution_context = None, self.context
+            return read_layers(inspector.get_engine_information(as_json))
 
 
 def targets_other_gpus(plan: bytes) -> bool:

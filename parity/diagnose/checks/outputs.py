@@ -98,6 +98,7 @@ class OutputsCheck:
     def inspect(self, seen: Observation) -> None:
         name, wanted, got, self.mended = seen.sample.name, seen.given["engine"], as_floats(seen.actual), None
         self._held.offer(error := self.error(name), lambda: seen)
+        got = seen.pipeline.aligned(wanted, got)
         positions = sample_positions(first(wanted).size)
         self._prints[name] = first(wanted).flat[positions], first(got).flat[positions]
         if error <= _SAME:
@@ -183,7 +184,11 @@ class OutputsCheck:
 
     @property
     def _observed(self) -> list[Observed]:
-        return [Observed(x.sample, x.given[self.pipeline.before.name], as_floats(x.actual)) for x in self.inspected]
+        first = self.pipeline.before.name
+        return [
+            Observed(x.sample, x.given[first], x.pipeline.aligned(x.given["engine"], as_floats(x.actual)))
+            for x in self.inspected
+        ]
 
     def _note(self, precision: Precision, jitter: bool) -> None:
         if precision in QUANTISED:
@@ -266,7 +271,7 @@ class OutputsCheck:
         return to_findings(target, causes or [unknown], self.pipeline, self.agreement, self.failed, self.span)
 
     def _inferred(self, target: str) -> list[Finding]:
-        """For an engine whose layers cannot be read. Were its input unseen, a wrong preprocess would pass for a layer."""
+        """For an engine that shows no layers. Were its input unseen, a wrong preprocess would pass for a layer."""
         reference, job = self.network.reference, self.network.reference.job
         closed = target in (DUMPS, CANDIDATES) or (job.artifact is not None and job.artifact.format != ONNX)
         usual = [seen for seen in self._observed if self.network.is_usual(seen.feeds)]

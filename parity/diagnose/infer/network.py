@@ -11,6 +11,7 @@ from parity.core.devices import best_device
 from parity.core.tensors import Tensors
 from parity.graph.convert import widen
 from parity.graph.model import Graph
+from parity.graph.nodes import attributes
 from parity.graph.quantise import weighted_layers
 from parity.graph.replay import Function, Replay, Visit
 
@@ -26,6 +27,7 @@ class Network:
         self.replay = Replay(self.graph, best_device())
         self.layers = {layer.name: layer for layer in weighted_layers(self.graph) if layer.name in self.replay.steps}
         self._order = {name: index for index, name in enumerate(self.layers)}
+        self._choosing = [n for n in self.graph.nodes if n.op_type == "TopK" and n.name in self.replay.steps]
         self.plan_from = cache(self.replay.plan)
         self.unmixing: dict[str, Tensor] = {}
         """Matrices that the residuals of all inputs share."""
@@ -87,12 +89,23 @@ class Network:
         return {name: replaced(name, weight) for name, weight in weights.items()}
 
     def inputs(self, feeds: Tensors) -> dict[str, Tensor]:
-        return {name: _channels_last(x) for name, x in self.replay.inputs(self.graph.named(feeds)).items()}
+        """With the choices that each TopK makes on them, which every later run keeps, so that rows stay in place."""
+        inputs = {name: _channels_last(x) for name, x in self.replay.inputs(self.graph.named(feeds)).items()}
+        if chosen := [node.output[1] for node in self._choosing]:
+            values = self.replay.execute(self.replay.plan(keep=chosen), inputs)
+            inputs |= {name: values[name] for name in chosen}
+        return inputs
+
+    def _kept_choices(self, values: Mapping[str, Tensor]) -> dict[str, Function]:
+        def kept(axis: int, indices: Tensor) -> Function:
+            return lambda x, *_: (x.gather(axis, indices), indices)
+
+        return {n.name: kept(attributes(n).get("axis", -1), values[n.output[1]]) for n in self._choosing}
 
     def run(
         self, inputs: Mapping[str, Tensor], patches: Patches | None = None, visit: Visit | None = None
     ) -> list[Tensor]:
-        return list(self.replay.run(inputs, visit, patches).values())
+        return list(self.replay.run(inputs, visit, {**self._kept_choices(inputs), **(patches or {})}).values())
 
     def tensors(self, inputs: Mapping[str, Tensor]) -> dict[str, Tensor]:
         """Every tensor of one run, from which `rerun` can start anywhere."""
@@ -100,7 +113,8 @@ class Network:
 
     def rerun(self, tensors: Mapping[str, Tensor], patches: Patches) -> list[Tensor]:
         """The outputs with some nodes replaced. Only what follows those nodes runs."""
-        changed = self.replay.execute(self.plan_from(frozenset(patches)), tensors, patches=patches)
+        plan = self.plan_from(frozenset(patches))
+        changed = self.replay.execute(plan, tensors, patches={**self._kept_choices(tensors), **patches})
         return list(self.replay.outputs({**tensors, **changed}).values())
 
 

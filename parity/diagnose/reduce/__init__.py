@@ -1,0 +1,1 @@
+"""Cutting a graph down to the part that a runtime gets wrong."""
