@@ -34,6 +34,7 @@ def build_with_mocks(recipe):
     layer = like(trt.ILayer, num_inputs=1, num_outputs=1)
     layer.get_input.return_value = layer.get_output.return_value = tensor
     network = like(trt.INetworkDefinition, num_inputs=1, num_layers=1)
+    network.__getitem__.side_effect = [layer].__getitem__
     network.get_input.return_value, network.get_layer.return_value = tensor, layer
     config, builder, parser = like(trt.IBuilderConfig), like(trt.Builder), like(trt.OnnxParser, num_errors=0)
     builder.create_network.return_value, builder.create_builder_config.return_value = network, config

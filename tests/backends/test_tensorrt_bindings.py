@@ -20,7 +20,7 @@ def test_each_version_is_asked_in_its_own_terms(version):
     paths = {"PYTHONPATH": f"{folder}{os.pathsep}{root}", "LD_LIBRARY_PATH": str(folder)}
     environment = os.environ | paths | {"POLYGRAPHY_USE_TENSORRT_RTX": "0"}
     command = sys.executable, "-m", "tests.backends.tensorrt_setup"
-    done = subprocess.run(command, env=environment, cwd=root, capture_output=True, text=True)
+    done = subprocess.run(command, env=environment, cwd=root, capture_output=True, text=True, timeout=120)
     assert done.returncode == 0, done.stderr
     found = json.loads(done.stdout)
     builds, old = found["builds"], version == "8.6"

@@ -31,7 +31,7 @@ def network(gain=1.0):
             [r2] d = Relu(c)
             [c3] e = Conv<pads=[1,1,1,1]>(d, w3, b3)
             [r3] f = Relu(e)
-            [up] g = Resize<mode="nearest", coordinate_transformation_mode="asymmetric", nearest_mode="floor">(f, , twice)
+            [up] g = Resize<coordinate_transformation_mode="asymmetric", nearest_mode="floor">(f, , twice)
             [c4] h = Conv<pads=[1,1,1,1]>(g, w4, b4)
             [r4] i = Relu(h)
             [c5] y = Conv<pads=[1,1,1,1]>(i, w5, b5)
