@@ -105,3 +105,16 @@ def with_sums(*maps, scale=1):
 def best_rows(output, shift=0):
     scores, classes = output[:, 4:].max(1, keepdim=True)
     return torch.cat([corners(output[:, :4]), scores, classes + shift], 1).transpose(1, 2)
+
+
+def with_efficient_nms(reference, model=None, most=100):
+    """Ends in TensorRT's plugin. Its domain has no operator set, as graph editors leave it."""
+    model = ending_in(reference, lambda y: (corners(y[:, :4]).transpose(1, 2), y[:, 4:].transpose(1, 2)), model=model)
+    outputs = {"count": (6, [1, 1]), "boxes": (1, [1, most, 4]), "scores": (1, [1, most]), "classes": (6, [1, most])}
+    settings = {"score_threshold": 0.3, "iou_threshold": 0.6, "max_output_boxes": most, "background_class": -1}
+    settings |= {"box_coding": 0, "score_activation": 0, "plugin_version": "1"}
+    inputs = [output.name for output in model.graph.output]
+    model.graph.node.append(onnx.helper.make_node("EfficientNMS_TRT", inputs, list(outputs), domain="TRT", **settings))
+    del model.graph.output[:]
+    model.graph.output.extend(onnx.helper.make_tensor_value_info(name, *kind) for name, kind in outputs.items())
+    return model

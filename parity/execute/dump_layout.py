@@ -49,6 +49,9 @@ class DumpLayout:
         if reading.error > EXACT and (own := self._on_dumped_input(probe)):
             other = OutputReader(dumped, own, "the engine's dump").read(outputs, by_value=False)
             reading = min(reading, other, key=lambda one: one.error)
+        if reading.stage != "engine" and not len(reading(outputs, 0)[reading.stage]):
+            reader = OutputReader(dumped, probe := Probe.surest(dumped), "the engine's dump")
+            reading = reader.read(self._outputs(probe.sample), by_value=False)
         self._shapes = [array.shape for array in outputs.values()]
         return self.adapter if reading.plain else reader.adapter(self.adapter, reading, self._outputs)
 

@@ -106,12 +106,14 @@ def _classes(graph: Graph, scores: str) -> int:
 
 def _caps(graph: Graph, suppression: NodeProto) -> Iterator[float | None]:
     """Where the list of kept boxes is cut short."""
-    lists = set(suppression.output)
+    lists, indices = set(suppression.output), set(suppression.output)
     for node in (node for node in graph.nodes if not lists.isdisjoint(node.input)):
         lists.update(node.output)
         if node.op_type == "TopK" and len(node.input) > 1:
             yield _scalar(graph, node.input[1])
-        if node.op_type == "Slice" and len(node.input) > 2 and node.input[0] in graph.activations:
+        if node.op_type in {*MOVES, "Cast"} and node.input[0] in indices:
+            indices.update(node.output)
+        if node.op_type == "Slice" and len(node.input) > 2 and node.input[0] in indices:
             start, end, *axes = (_scalar(graph, name) for name in list(node.input)[1:4])
             yield end if start == 0 and not any(axes) else None
 

@@ -130,6 +130,8 @@ SOUND = {
     "seg apart": ("yolov8-seg", False, lambda y, p: (*y.split([4, 8, 32], 1), p.flatten(2)), "as 4 outputs"),
     "seg maps": ("yolov8-seg", True, lambda *m: [*m[:3], *m[4:], torch.nn.functional.silu(m[3])], "ends early"),
     "softmax": ("classifier", False, lambda y: y.softmax(1), "ends in a softmax"),
+    "best class of the image": ("classifier", False, lambda y: y.argmax(1), "only the best class"),
+    "best class of each pixel": ("unet", False, lambda y: y.argmax(1).to(torch.uint8), "only the best class"),
     "pooled": ("classifier", False, lambda y: y[..., None, None], ""),
     "pixel softmax": ("unet", False, lambda y: channels_last(y.softmax(1)), "ends in a softmax"),
 }
@@ -148,6 +150,7 @@ FAULTY = {
     "dead sums": ("yolov8", True, lambda *maps: with_sums(*maps, scale=0)),
     "maps transposed": ("yolov8", True, lambda *maps: [level.mT for level in maps]),
     "prototypes lack their activation": ("yolov8-seg", True, lambda *maps: maps),
+    "labels from 1": ("unet", False, lambda y: y.argmax(1) + 1),
     "temperature": ("classifier", False, lambda y: (y / 2).softmax(1)),
     "two softmaxes": ("classifier", False, lambda y: y.softmax(1).softmax(1)),
 }

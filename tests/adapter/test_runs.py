@@ -1,5 +1,8 @@
 """Whole runs on files and dumps of other layouts."""
 
+import shutil
+from unittest import mock
+
 import numpy as np
 import onnx
 import pytest
@@ -12,7 +15,16 @@ from parity.graph.model import Graph
 from parity.models.job import Job
 from parity.models.reference import Reference
 from tests.edits import change_weights, convolutions, saved
-from tests.layouts import best_rows, ending_in, last_layers, padded, starting_with, suppressed, with_sums
+from tests.layouts import (
+    best_rows,
+    ending_in,
+    last_layers,
+    padded,
+    starting_with,
+    suppressed,
+    with_efficient_nms,
+    with_sums,
+)
 
 cat, IMAGES = torch.cat, 4
 
@@ -102,12 +114,7 @@ def test_masks_behind_an_nms_inside(tmp_path):
 
 
 def test_a_plugin_that_the_runtime_lacks_is_skipped(reference, tmp_path):
-    model = ending_in(reference, lambda y: (y[:, :4].transpose(1, 2), y[:, 4:].transpose(1, 2)))
-    names, inputs = ["count", "boxes", "scores", "classes"], [output.name for output in model.graph.output]
-    model.graph.node.append(onnx.helper.make_node("EfficientNMS_TRT", inputs, names, domain="TRT", iou_threshold=0.6))
-    del model.graph.output[:]
-    model.graph.output.extend(onnx.helper.make_tensor_value_info(name, 1, None) for name in names)
-    stages = checked(tmp_path, model).targets[0].stages
+    stages = checked(tmp_path, with_efficient_nms(reference)).targets[0].stages
     assert [(stage.name, stage.status) for stage in stages] == [("engine", "pass"), ("nms", "skip")]
 
 
@@ -175,3 +182,34 @@ def test_the_outputs_that_both_sides_have_are_compared(tmp_path):
     )
     assert results.verdict == "pass"
     assert any(f"only the reference has them: {names[0]}" in note for note in results.targets[0].notes)
+
+
+@pytest.mark.parametrize("precision", ["fp32", "fp16"])
+def test_a_u_net_that_ends_in_its_arg_max(precision, tmp_path):
+    reference = Reference(Job.of("unet", limit=1))
+    model = reference.converted(precision).copy_model()
+    assert checked(tmp_path, ending_in(reference, lambda y: y.argmax(1), model=model), family="unet").verdict == "pass"
+    shifted = ending_in(reference, lambda y: y.argmax(1).roll(2, 2), model=model)
+    assert checked(tmp_path, shifted, family="unet").verdict == "fail"
+
+
+@pytest.mark.parametrize("options", [{"nms": True, "conf": 0.3, "iou": 0.55}, {"batch": 2}])
+def test_ultralytics_own_exports(data, options, tmp_path):
+    from ultralytics import YOLO
+
+    weights = shutil.copy(data / "models/yolov8n.pt", tmp_path)
+    model = onnx.load(YOLO(weights).export(format="onnx", imgsz=192, **options))
+    given = {"weights": weights, "images": data / "coco_val158", "limit": 2}
+    sound = checked(tmp_path, model, **given)
+    assert (sound.verdict, sound.targets[0].coverage.compared >= 180) == ("pass", True)
+    layer = convolutions(model)[20]
+    wrong = checked(tmp_path, change_weights(model, layer, lambda weights: weights * 1.03), **given)
+    assert [finding.layer for finding in wrong.findings] == [layer.name]
+
+
+@pytest.mark.parametrize(("shift", "verdict"), [(0, "pass"), (3, "fail")])
+def test_an_nms_that_cannot_be_cut_off_is_judged_by_its_detections(reference, shift, verdict, tmp_path):
+    with mock.patch("parity.execute.subject.RuntimeSubject.before_nms", return_value=None):
+        results = checked(tmp_path, ending_in(reference, lambda y: table(y, shift=shift)))
+    assert results.verdict == verdict
+    assert [stage.name for stage in results.targets[0].stages] == ["engine", "decode", "nms"]

@@ -53,7 +53,9 @@ def _sources(pieces: Sequence[Piece]) -> Iterator[_Source]:
         if field.summary in ("class", "sum"):
             continue
         of_scores = (field.role, field.source) == ("scores", "")
-        if field.summary == "best" or (of_scores and len(field.numbers) == 1 and partner(piece, "class")):
+        if field.summary == "label":
+            yield _Source(field.numbers, partial(_one_hot, None, piece), (piece,))
+        elif field.summary == "best" or (of_scores and len(field.numbers) == 1 and partner(piece, "class")):
             if (classes := partner(piece, "class")) is None:
                 continue
             yield _Source(field.numbers, partial(_one_hot, piece, classes), (piece, classes))
@@ -65,9 +67,9 @@ def _sources(pieces: Sequence[Piece]) -> Iterator[_Source]:
             yield _Source(field.objectness, partial(_ones, piece), (piece,))
 
 
-def _one_hot(best: Piece, classes: Piece, read: Read) -> DeviceArray:
-    scores, every = read(best), np.arange(len(best.field.numbers), dtype=np.float32)[:, None]
-    return scores * (arrays.beside(scores, every) == read(classes))
+def _one_hot(best: Piece | None, classes: Piece, read: Read) -> DeviceArray:
+    chosen, every = read(classes), np.arange(len(classes.field.numbers), dtype=np.float32)[:, None]
+    return arrays.floats(arrays.beside(chosen, every) == chosen) * (read(best) if best else classes.field.lead)
 
 
 def _bounded(scores: Piece, bound: Piece, read: Read) -> DeviceArray:
@@ -123,6 +125,8 @@ class Assembly(Reading):
             yield "its scores are multiplied by the objectness"
         if any(field.summary == "class" and len(field.numbers) > 1 for field in fields):
             yield "it gives only the best class of each box"
+        if any(field.summary == "label" for field in fields):
+            yield "it gives only the best class, and no scores"
         if any(field.summary == "sum" for field in fields):
             yield "it adds the sum of each cell's scores"
 
@@ -172,6 +176,9 @@ class _Losses:
                 flat[self._places[field.objectness]] = 1
             if field.summary == "best":
                 values = _best_only(values, None if theirs is None else theirs[places])
+            if field.summary == "label":
+                shares = values if field.lead == 1 else arrays.softmax(values)
+                values = field.lead * np.sign(_best_only(shares, None if theirs is None else theirs[places], 4 * _TIE))
             flat[places] = (field.convention.lose or np.asarray)(values)
         ends = np.cumsum([wanted[name].size for name in self._outputs])[:-1]
         parts = zip(self._outputs, np.split(flat, ends), strict=True)
@@ -181,12 +188,12 @@ class _Losses:
         return np.concatenate([outputs[name].ravel() for name in self._outputs], dtype=np.float32)
 
 
-def _best_only(scores: Array, theirs: Array | None) -> Array:
+def _best_only(scores: Array, theirs: Array | None, tie: float = _TIE) -> Array:
     """Where two classes nearly tie, the one that `theirs` keeps."""
     cells, classes = np.arange(scores.shape[1]), scores.argmax(0)
     if theirs is not None:
         chosen = theirs.argmax(0)
-        classes = np.where(scores[chosen, cells] >= (1 - _TIE) * scores[classes, cells], chosen, classes)
+        classes = np.where(scores[chosen, cells] >= (1 - tie) * scores[classes, cells], chosen, classes)
     kept = np.zeros_like(scores)
     kept[classes, cells] = scores[classes, cells]
     return kept

@@ -35,7 +35,9 @@ def cover(fields: Fields, outputs: Tensors, slots: int) -> Assembly | None:
     """The reading of `outputs`, a batch of one sample in `slots` slots, that is nearest to the reference."""
     search = _Search(fields, outputs, slots)
     # Beside all the scores, a further channel is their sum. Only without them is it the best score or its class.
-    whole = [field for field in fields.all if field.summary not in ("best", "class") or len(field.numbers) == 1]
+    whole = [
+        field for field in fields.all if field.summary not in ("best", "class", "label") or len(field.numbers) == 1
+    ]
     for allowed in (whole, fields.all)[: 1 + (len(whole) < len(fields.all))]:
         if complete := list(filter(search.are_enough, _alike_on_all_levels(search, allowed, fields.levels))):
             best = min(complete, key=lambda pieces: sum(piece.error for piece in pieces))

@@ -19,11 +19,14 @@ from parity.stages.function import FunctionHead
 from parity.stages.heads import AnchorHead, CellHead, DecodedHead, DistributionHead, Head, ObjectnessHead
 from parity.stages.preprocess import Preprocess
 
-Summary = Literal["", "product", "best", "class", "sum"]
-"""Of a cell's scores: each times the objectness, the best one, its class, or their sum up to 1."""
+Summary = Literal["", "product", "best", "class", "sum", "label"]
+"""Of a cell's scores: each times the objectness, the best one, its class, their sum up to 1, or the class alone."""
 
 _FAINT = 0.3
 """Scores with a smaller norm hold no object, and an INT8 file may round them all to 0."""
+
+_SURE = 10
+"""A logit that leaves the other classes nearly no probability."""
 
 _POINTS = "key points"
 _ARITHMETIC = frozenset({"Add", "Sub", "Mul", "Div", "Pow", "Exp"})
@@ -77,6 +80,8 @@ class Field:
     """The numbers of the objectness, if that is a factor in it."""
     ranked: bool = False
     """Its cells are rows in the order of their scores, which noise changes."""
+    lead: float = 0
+    """For a label, the score that stands for its class, where the others have 0."""
     alone: bool = False
     """It is a step in the arithmetic of boxes, and so a cut only as an output of its own."""
     raw: bool = False
@@ -88,7 +93,7 @@ class Field:
 
     @property
     def width(self) -> int:
-        return 1 if self.summary in ("best", "class", "sum") else len(self.values)
+        return 1 if self.summary in ("best", "class", "sum", "label") else len(self.values)
 
     @property
     def kind(self) -> tuple[str, str, str, bool]:
@@ -105,9 +110,13 @@ class Field:
 
     def error(self, block: Array) -> float:
         """A block that is far off is still nearest to a field of its own range, so a faulty file is read too."""
+        if self.summary in ("class", "label") and not np.array_equal(block, np.rint(block)):
+            return math.inf
+        if self.summary == "label":
+            return 0.4 * float(
+                np.mean(block != self.values.argmax(0))
+            )  # Whole numbers of this shape can be little else.
         if self.summary == "class":
-            if not np.array_equal(block, np.rint(block)):
-                return math.inf
             return float((self.expected * (block != self.values.argmax(0))).sum() / max(self.expected.sum(), 1e-30))
         if (self.convention.lose or self.summary == "sum") and not _are_fractions(block):
             return math.inf
@@ -188,6 +197,9 @@ class Fields:
                 yield from (replace(field, convention=convention) for convention in self._conventions(field))
         if isinstance(head, DecodedHead | ObjectnessHead) and not self._strict:
             yield from _summaries(found["scores"], found.get("objectness"))
+        elif not head and list(found) == ["scores"] and found["scores"].width > 1 and not self._strict:
+            lead = 1 if self._reference.case.decode.probabilities else _SURE
+            yield replace(found["scores"], summary="label", lead=lead)
 
     def _conventions(self, field: Field) -> Iterable[Convention]:
         before, head = self._reference.pipeline.before, self._head

@@ -6,7 +6,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from parity.core.tensors import DeviceArray, Sample, Tensors, Trace
+from parity.core.detections import SCORE
+from parity.core.tensors import DeviceArray, Sample, Tensors, Trace, first
 from parity.models.reference import Reference
 
 EXACT = 0.02
@@ -53,6 +54,12 @@ class Probe:
     @property
     def outputs(self) -> Tensors:
         return self.trace["engine"]
+
+    @classmethod
+    def surest(cls, reference: Reference) -> "Probe":
+        """Of the first few samples, the one with the best detection. An NMS inside may keep nothing of the others."""
+        probes = (cls(sample, reference.trace(sample)) for sample in reference.samples[: 4 * _TRIED_SAMPLES])
+        return max(probes, key=lambda probe: first(probe.trace["nms"])[:, SCORE].max(initial=0))
 
     @classmethod
     def of(cls, reference: Reference) -> "Probe":

@@ -38,7 +38,7 @@ class Rows(Reading):
     capacity: int = 0
     """How many rows it had room for on the probe."""
     is_padded: bool = False
-    """Some of them were not in use, so that room is fixed."""
+    """That room is the same for every input."""
 
     def table(self, outputs: Mapping[str, DeviceArray], slot: int) -> Array:
         tensors = {name: to_numpy(outputs[name]) for name in self.widths}
@@ -81,7 +81,7 @@ def read_rows(probe: Probe, outputs: Tensors, slots: int, size: tuple[int, int],
     if not found:
         return None
     best = min(found, key=lambda entry: round(entry[0], 4))[1]
-    best.is_padded = best.batched and len(best(outputs, 0)[STAGE]) < best.capacity
+    best.is_padded = best.batched and bool(best.counter or len(best(outputs, 0)[STAGE]) < best.capacity)
     best.words = [convention.words for convention in (best.boxes, best.extras) if convention.words]
     read = {*best.widths, best.counter, *(source for source, _ in best.untouched.values())}
     best.unused = [name for name in outputs if name not in read]

@@ -59,11 +59,23 @@ def adapter_for(
     if graph and same_names and _is_taskless(reference) and _declares_the_same(reference, graph):
         return plain
     reader = OutputReader(reference, Probe.of(reference), what, graph)
+    feedings = list(plain.feeding.rivals(graph, reader.probe.feeds)) if takes_images else [plain.feeding]
+    feeding, reading = _best_of(feedings, reader, run, plain.batch or 1)
+    if reading.stage != "engine" and reading.error > _RECOGNISED:
+        reader = OutputReader(reference, Probe.surest(reference), what, graph)
+        feeding, reading = _best_of(feedings, reader, run, plain.batch or 1)
+    fed = replace(plain, feeding=feeding)
+    return reader.adapter(fed, reading, lambda sample: run(fed.inputs([reference.feeds(sample)])))
+
+
+def _best_of(
+    feedings: list[Feeding], reader: "OutputReader", run: Callable[[Tensors], Tensors], slots: int
+) -> tuple[Feeding, Reading]:
     best: tuple[Feeding, Reading] | None = None
-    for feeding in plain.feeding.rivals(graph, reader.probe.feeds) if takes_images else [plain.feeding]:
+    for feeding in feedings:
         outputs = run(feeding([reader.probe.feeds]))
         try:
-            reading = reader.read(outputs, plain.batch or 1)
+            reading = reader.read(outputs, slots)
         except InputError:
             if best is None:
                 raise
@@ -73,8 +85,7 @@ def adapter_for(
         if best[1].error < EXACT:
             break
     assert best is not None
-    fed = replace(plain, feeding=best[0])
-    return reader.adapter(fed, best[1], lambda sample: run(fed.inputs([reference.feeds(sample)])))
+    return best
 
 
 def reading_at(
