@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 from parity.core import cache
 from parity.core.errors import InputError, one_line
 from parity.families.base import Settings
+from parity.families.recognition import NO_FAMILY, recognise_class
 from parity.graph.model import Graph
 from parity.io import hub
 from parity.io.signature import ModelInput, Signature
@@ -33,8 +34,10 @@ class HubModel:
         return config
 
     @property
-    def is_image_classifier(self) -> bool:
-        return self._is_timm or self._class_name.endswith("ForImageClassification")
+    def family(self) -> str:
+        if self._is_timm:
+            return "classifier" if self.config.get("num_classes") else NO_FAMILY
+        return recognise_class([f"transformers.models.{self._class_name}"])
 
     @cached_property
     def content(self) -> str:

@@ -142,6 +142,8 @@ class Graph:
         light = self.around(onnx.GraphProto())
         source, graph = self.outline.graph, light.graph
         graph.node.extend(source.node)
+        for domain in {node.domain for node in source.node} - {"", *(entry.domain for entry in light.opset_import)}:
+            light.opset_import.add(domain=domain, version=1)  # Graph editors add plugin nodes without one.
         graph.input.extend(value for value in source.input if value.name not in self.initializers)
         graph.output.extend(source.output)
         # Inference reads only small constants, and copying the weights would be most of its time.

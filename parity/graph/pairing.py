@@ -11,6 +11,7 @@ A fault spoils every value after it, and an exporter changes names and structure
 A tensor that none of these pairs is reported as unmatched.
 """
 
+import re
 from collections import defaultdict
 from collections.abc import Callable, Container, Mapping
 from functools import cached_property
@@ -26,6 +27,8 @@ from parity.graph.units import Difference, Unit, as_consumed, signature, units
 _SAME_VALUES = 1e-3
 _SIMILAR = 0.3
 _CLEAR_LEAD = 2.0
+_FUSED = re.compile(r"\..*(Attention|LayerNormalization|Gelu)")
+"""A transformer optimiser's operators, which stand for several of the reference's."""
 _BOUNDS = ("Relu", "Clip")
 MOVEMENT = frozenset({"Split", "Slice", "Gather", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Transpose"})
 """Exporters choose freely among these."""
@@ -168,7 +171,7 @@ class _Matcher:
             best, error = ranked[0], errors[ranked[0]]
             clear = len(ranked) == 1 or errors[ranked[1]] > _CLEAR_LEAD * error
             ops = {self._maker[best].op, unit.op}
-            similar = error < _SIMILAR and clear and (len(ops) == 1 or ops <= MOVEMENT)
+            similar = error < _SIMILAR and clear and (len(ops) == 1 or ops <= MOVEMENT or _FUSED.search(unit.op))
             if error < _SAME_VALUES or similar:
                 back = distances(theirs[best], ours)
                 if back[output] <= min(back.values()) + 1e-6:

@@ -7,7 +7,6 @@ from parity.core.errors import InputError
 from parity.core.tensors import Sample, Tensors
 from parity.core.words import plural
 from parity.families.base import Family
-from parity.families.custom import Custom
 from parity.io.calibration_cache import is_cache
 from parity.io.samples import Samples, TensorSamples
 from parity.io.signature import is_mask
@@ -16,14 +15,14 @@ DEMO_SCENES, MOST_SCENES = 8, 10_000
 
 
 def samples_at(source: str, case: Case, family: Family) -> Samples:
-    return (family.tensors(case, source) if isinstance(family, Custom) else None) or family.find_samples(source)
+    return family.tensors(case, source) or family.find_samples(source)
 
 
 def all_samples(case: Case, family: Family) -> Samples:
     """Everything that `--inputs` names, whatever `--limit` says."""
     if case.images is not None:
         return samples_at(case.images, case, family)
-    if isinstance(family, Custom) and (generated := family.tensors(case, None)):
+    if generated := family.tensors(case, None):
         return generated
     if case.weights is None and not (case.deployed or case.onnx or case.engine):
         if (count := max(case.limit or 0, case.calibration_count)) > MOST_SCENES:
@@ -60,6 +59,8 @@ def headline(case: Case, samples: Samples) -> str:
 
 def input_notes(samples: Samples, feeds: Callable[[Sample], Tensors]) -> list[str]:
     """The faults that these inputs cannot show."""
+    if samples.generated:
+        return ["the inputs are generated. They can show a fault in a float model, but not what quantisation costs"]
     if not isinstance(samples, TensorSamples):
         return []
     constant = {name: array.flat[0] for name, array in feeds(samples[0]).items() if array.size > 1}

@@ -22,6 +22,7 @@ from parity.io.salvage import salvaged
 from parity.io.text import read_text
 from parity.models.artifact import Artifact
 from parity.models.default_family import DEFAULT_MODEL, default_family
+from parity.models.inputs import all_samples
 
 _PATH_KEYS = ("images", "labels", "calibration", "deployed", "onnx", "engine", "dumps", "out", "baseline")
 
@@ -55,7 +56,7 @@ class Job:
         if candidates:
             given["candidates"] = {key: getattr(code, "__name__", _at_home(code)) for key, code in candidates.items()}
         if model == "":
-            raise InputError("--model is empty; give it a value, or leave it out")
+            raise unknown("model family", "", FAMILIES.names())
         return cls(_at_home(model or ""), given, command, module, functions)
 
     @cached_property
@@ -83,6 +84,12 @@ class Job:
     @cached_property
     def artifact(self) -> Artifact | None:
         return Artifact.of(self.case)
+
+    @property
+    def generates_inputs(self) -> bool:
+        return (
+            self.case.images is None and self.case.weights is not None and all_samples(self.case, self.family).generated
+        )
 
     def case_with(self, from_model: Settings) -> Case:
         return _convert(merge(read_case_file(self.family.case_file()), from_model, self.settings), "")

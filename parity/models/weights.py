@@ -1,6 +1,5 @@
 """What `--weights` names."""
 
-import copy
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -10,15 +9,16 @@ from onnx import helper
 
 from parity.core import cache
 from parity.core.case import QUANTISED, Case
-from parity.core.errors import InputError, one_line
+from parity.core.errors import InputError
 from parity.core.paths import PACKAGE, resource
 from parity.core.progress import announce
 from parity.families.base import Settings
 from parity.families.model_inputs import ModelInputs
 from parity.graph.convert import HALVES, widen
 from parity.graph.model import Graph
-from parity.io.code import load_object, names_code
+from parity.io.code import names_code
 from parity.models.job import Job, merge
+from parity.models.loading import load_module
 
 if TYPE_CHECKING:
     from torch import nn
@@ -112,25 +112,8 @@ class Weights:
         return cache.value("settings", self.key, dict, read) if self.key else read()
 
     def _load(self) -> "nn.Module":
-        from torch import nn
-
         if self.bundled:
             return self._family.demo_module(self._case)
         if self._hub:
             return self._hub.load(self._case.trust)
-        if self.path is not None and self._suffix == ".pt2":
-            from parity.families.exported import load_program
-
-            return load_program(self.path, self._case.trust)
-        if self.path is not None:
-            return self._family.load_checkpoint(self.path, self._case)
-        found = self._job.module if self._job.module is not None else load_object(str(self._case.weights))
-        if isinstance(found, nn.Module):
-            return copy.deepcopy(self._family.unwrap(found))  # The caller's own keeps its mode and device.
-        try:
-            module = found()
-        except Exception as error:  # The user's code.
-            raise InputError(f"{self._case.weights} raised {one_line(error)}") from error
-        if not isinstance(module, nn.Module):
-            raise InputError(f"{self._case.weights} returned a {type(module).__name__}, not a torch.nn.Module")
-        return copy.deepcopy(self._family.unwrap(module))  # The function may return the same one again.
+        return load_module(self._case, self._family, self._job.module)

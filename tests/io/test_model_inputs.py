@@ -52,7 +52,7 @@ def test_generated_inputs_are_valid_varied_and_seeded():
     assert min(len({row["ids"].shape[axis] for row in rows}) for axis in (0, 1)) >= 3
     assert max(row["ids"].max() for row in rows) == 49
     assert all(row["attention_mask"][:, 0].all() and not row["attention_mask"][:, -1].any() for row in rows)
-    assert input_notes(samples, lambda sample: sample.tensors) == []
+    assert "not what quantisation costs" in input_notes(samples, lambda sample: sample.tensors)[0]
 
 
 @pytest.mark.parametrize(("shapes", "ranges"), [("ids:3x7", "ids:5..6"), ("ids:[3,7]", "ids:[5,6]")])

@@ -169,7 +169,8 @@ class EngineBlame:
         if chosen not in self._ablations:
             reference, graph, adapter = self.reference, self.graph, self.subject.adapter
             assert graph is not None
-            cases = [(sample, reference.trace(sample)) for sample in reference.samples.only(chosen)]
+            traces = ((sample, reference.trace(sample)) for sample in reference.samples.only(chosen))
+            cases = [(sample, trace | {"engine": adapter.comparable(trace["engine"])}) for sample, trace in traces]
             self._ablations[chosen] = Ablation(
                 reference.graph,
                 graph,

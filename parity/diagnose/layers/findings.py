@@ -70,8 +70,11 @@ def _finding(target: str, table: LayerTable, layer: Layer, compared: Container[s
     assert stats is not None
     span = span_of(table.pairs, table.pairs[layer.tensor], compared)
     # Between two compared tensors, the fault is where the graph is written differently, if anywhere.
-    rewritten = next((pair for pair in span if pair.difference and pair.difference.text), None)
-    suspect = next((pair for pair in span if pair.reference is None), span[-1])
+    # Beside nodes that the reference lacks, a cast or a reshape may differ only to serve those.
+    alike = all(pair.reference for pair in span)
+    telling = [pair for pair in span if pair.op != "Cast" and (alike or pair.op not in MOVEMENT)]
+    rewritten = next((pair for pair in telling if pair.difference and pair.difference.text), None)
+    suspect = next((pair for pair in span if pair.reference is None and pair.op != "Cast"), span[-1])
     overflows = stats.actual_nonfinite and table.reader.graph.precision == table.precision == "fp16"
     if rewritten and rewritten.difference:
         change = Change(rewritten.difference.cause, rewritten.node, rewritten.reference, rewritten.difference.text)
