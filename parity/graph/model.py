@@ -197,6 +197,8 @@ def _opened(path: Path, with_weights: bool) -> Iterator[tuple[onnx.ModelProto, W
         model, weights = read_model(path, with_weights)
         if not model.graph.node or not model.graph.output:
             raise ValueError("it holds no graph")
+        if any(isinstance(node.op_type, bytes) for node in model.graph.node):
+            raise ValueError("an operator's name is not text")
         yield model, weights
     except (OSError, DecodeError, ValueError, LookupError, TypeError, onnx.checker.ValidationError) as error:
         raise InputError(f"{path}: not a readable ONNX model ({one_line(error)})") from error

@@ -1,7 +1,6 @@
 """Inputs that are stored as tensors: NumPy files, Polygraphy's saved inputs and loader scripts, ONNX's test data."""
 
 import re
-import zipfile
 from collections.abc import Mapping, Sequence
 from itertools import islice
 from pathlib import Path
@@ -57,8 +56,11 @@ def read_arrays(path: Path) -> Tensors:
         if isinstance(stored, np.ndarray):
             return {"input": stored}
         with stored:
-            return dict(stored)
-    except (OSError, ValueError, EOFError, zipfile.BadZipFile) as error:
+            arrays = dict(stored)
+        if not arrays or not all(isinstance(array, np.ndarray) for array in arrays.values()):
+            raise ValueError("it holds no arrays, or something else too")
+        return arrays
+    except Exception as error:  # A damaged file can raise anything.
         raise InputError(f"{path}: not a readable NumPy file ({one_line(error)[:120]})") from error
 
 
@@ -151,7 +153,7 @@ def _from_test_data(folder: Path) -> Tensors:
         try:
             tensor = onnx.load_tensor(file)
             arrays[tensor.name or file.stem] = onnx.numpy_helper.to_array(tensor)
-        except (OSError, DecodeError, ValueError, TypeError) as error:
+        except (OSError, DecodeError, ValueError, LookupError, TypeError) as error:
             raise InputError(f"{file}: not a readable ONNX tensor ({one_line(error)})") from error
     return arrays
 

@@ -76,7 +76,8 @@ class Weights:
         if self.path is None or self._suffix != ".onnx":
             return None
         graph = Graph.load(self.path)
-        if graph.precision in QUANTISED:
+        # A file with no float model can still be measured against labels, or on another runtime.
+        if graph.precision in QUANTISED and not (self._job.artifact and self._job.artifact.digest == graph.digest):
             raise InputError(f"{self.path} is quantised; the reference must be float. To check it, give it as --onnx")
         self.rounded_to = HALVES.get(graph.precision)
         return widen(graph)

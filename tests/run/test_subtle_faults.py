@@ -205,8 +205,8 @@ def test_nan_fails_the_gate_though_it_costs_nothing(partly_nan, options, referen
     assert "NaN" in results.targets[0].accuracy.summary
 
 
-@pytest.mark.parametrize(("batch", "message"), [(1, "for a batch of 1"), (2, "differs in slot 1")])
-def test_a_right_first_slot_is_not_enough(reference, options, tmp_path, batch, message):
+@pytest.mark.parametrize(("batch", "verdict"), [(1, "error"), (2, "fail")])
+def test_a_right_first_slot_is_not_enough(reference, options, tmp_path, batch, verdict):
     class Spoilt(torch.nn.Module):
         def forward(self, x):
             return torch.cat([x[:1], x[:1] * 2])
@@ -214,7 +214,8 @@ def test_a_right_first_slot_is_not_enough(reference, options, tmp_path, batch, m
     feeds = {"input": reference.example["preprocess"].repeat(batch, 0)}
     model = export(torch.nn.Sequential(reference.module, Spoilt()).eval(), feeds, ["rows"], ExportSettings()).model
     results = api.run(onnx=saved(model, tmp_path), **options)
-    assert (results.verdict, message in results.reason) == ("error", True)
+    assert results.verdict == verdict
+    assert "for a batch of 1" in results.reason if batch == 1 else results.findings[0].cause == "batch-slot"
 
 
 def test_nan_in_the_input_is_no_convention(tmp_path, reference):
