@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from parity.core.case import Case
-from parity.core.errors import InputError, unknown
+from parity.core.errors import InputError, one_line, unknown
 from parity.core.tensors import Sample, ShapeRange, Tensors, TensorSpec, first
 from parity.families.base import Settings, override_forward
 from parity.families.model_inputs import ModelInputs
@@ -111,9 +111,16 @@ class Custom(UltralyticsFamily):
             )
 
         def forward(self: "nn.Module", *tensors: Tensor) -> Any:
-            outputs = (
-                original(self, **dict(zip(names, tensors, strict=True))) if by_keyword else original(self, *tensors)
-            )
+            try:
+                outputs = (
+                    original(self, **dict(zip(names, tensors, strict=True))) if by_keyword else original(self, *tensors)
+                )
+            except Exception as error:  # The user's model.
+                if case.images or names:
+                    raise
+                raise InputError(
+                    f"if it does not take photos, give --inputs or --input-shapes ({one_line(error)})"
+                ) from error
             if hasattr(outputs, "to_tuple") and isinstance(
                 outputs, Mapping
             ):  # Hugging Face's, whose exports keep names.

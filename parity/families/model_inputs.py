@@ -53,7 +53,9 @@ class ModelInputs:
         """Whether the inputs are pictures, which go through `[preprocess]`."""
         case = self.case
         if case.images is None:
-            return takes_an_image(self.signature) and not (case.input_shapes or case.input_ranges)
+            return (not self.signature or takes_an_image(self.signature)) and not (
+                case.input_shapes or case.input_ranges
+            )
         return not self.is_text(case.images) and not names_tensors(case.images)
 
     def is_text(self, source: str) -> bool:

@@ -171,7 +171,12 @@ class _Matcher:
             best, error = ranked[0], errors[ranked[0]]
             clear = len(ranked) == 1 or errors[ranked[1]] > _CLEAR_LEAD * error
             ops = {self._maker[best].op, unit.op}
+<<<<<<< ours
             similar = error < _SIMILAR and clear and (len(ops) == 1 or ops <= MOVEMENT or _FUSED.search(unit.op))
+=======
+            rescaled = _rescales(unit) and _rescales(self._maker[best])
+            similar = error < _SIMILAR and clear and (len(ops) == 1 or ops <= MOVEMENT or rescaled)
+>>>>>>> theirs
             if error < _SAME_VALUES or similar:
                 back = distances(theirs[best], ours)
                 if back[output] <= min(back.values()) + 1e-6:
@@ -186,6 +191,9 @@ class _Matcher:
         return _outputs(unit, close[0] if len(close) == 1 else None)
 
     def by_place(self, unit: Unit) -> dict[str, str]:
+        readers = [other for other in self.targets if unit.outputs[0] in other.sources] if _rescales(unit) else []
+        if readers and all(_rescales(other) and other.outputs[0] in self.twins for other in readers):
+            return {}  # The values are right again one step on: a converter has multiplied the constants out.
         rivals = self._free(unit, self._in_place_of(unit))
         if len(rivals) > 1:  # Siblings, such as a box and a class branch: the name or the weights must tell.
             rivals = [
@@ -241,6 +249,11 @@ class _Matcher:
         theirs, ours = self._fingerprints()
         made = {output for unit in self.targets for output in unit.outputs}
         return {k: v for k, v in theirs.items() if k in self._maker}, {k: v for k, v in ours.items() if k in made}
+
+
+def _rescales(unit: Unit) -> bool:
+    """Whether it is arithmetic between one activation and a constant."""
+    return unit.op in ("Add", "Sub", "Mul", "Div") and len(unit.sources) == 1
 
 
 def _outputs(unit: Unit, twin: Unit | None) -> dict[str, str]:

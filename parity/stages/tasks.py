@@ -22,6 +22,7 @@ LABELS, NEXT_TOKEN, EMBEDDINGS, OUTPUTS = METRICS = "labels", "next-token", "emb
 _SCORES, _VECTORS = re.compile("logit|prob|softmax", re.I), re.compile("embed|pooler|hidden_state", re.I)
 _CACHE = re.compile("present|past")
 _LEAST_VOCABULARY, _MOST_UNNAMED_LABELS = 5000, 100
+_IMAGENET_CLASSES = (1000, 1001)
 _LEAST = 1e-30
 _LEAST_COSINE = 0.98
 
@@ -38,7 +39,8 @@ def metric_of(feeds: Tensors, outputs: Tensors) -> str:
         return NEXT_TOKEN
     if all(map(_VECTORS.search, outputs)):
         return EMBEDDINGS
-    likely = lone and main.ndim == 2 and (are_probabilities(main, 1) or (tokens and classes <= _MOST_UNNAMED_LABELS))
+    few = tokens and classes <= _MOST_UNNAMED_LABELS
+    likely = lone and main.ndim == 2 and (are_probabilities(main, 1) or few or classes in _IMAGENET_CLASSES)
     named = all(map(_SCORES.search, outputs)) and (tokens or main.ndim == 2)
     return LABELS if classes > 1 and (likely or named) else OUTPUTS
 

@@ -19,9 +19,9 @@ from parity.graph.pairing import Pair
 _WIDESPREAD = 0.25
 """A pass of bias correction moves at least this share of the layers."""
 
-_GROWTH_AMONG_MANY, _GROWTH_ALONE = (3.0, 1.35), (1.25, 1.05)
+_GROWTH_AMONG_MANY, _GROWTH_ALONE = (6.0, 2.0), (1.25, 1.05)
 """How many times larger a shift may make the error of a channel, and of the layer.
-A correction that was fitted on other images can miss on these."""
+A correction that was fitted on other images can miss on these, and there may be only one."""
 
 _LEAST_VALUES = 8
 """With fewer in a channel, its error can be near zero by chance, and the whole layer is judged as one."""
