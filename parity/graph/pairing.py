@@ -171,12 +171,9 @@ class _Matcher:
             best, error = ranked[0], errors[ranked[0]]
             clear = len(ranked) == 1 or errors[ranked[1]] > _CLEAR_LEAD * error
             ops = {self._maker[best].op, unit.op}
-<<<<<<< ours
-            similar = error < _SIMILAR and clear and (len(ops) == 1 or ops <= MOVEMENT or _FUSED.search(unit.op))
-=======
             rescaled = _rescales(unit) and _rescales(self._maker[best])
-            similar = error < _SIMILAR and clear and (len(ops) == 1 or ops <= MOVEMENT or rescaled)
->>>>>>> theirs
+            kindred = len(ops) == 1 or ops <= MOVEMENT or rescaled or _FUSED.search(unit.op)
+            similar = error < _SIMILAR and clear and kindred
             if error < _SAME_VALUES or similar:
                 back = distances(theirs[best], ours)
                 if back[output] <= min(back.values()) + 1e-6:

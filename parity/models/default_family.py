@@ -38,8 +38,15 @@ def default_family(case: Case, module: Any = None) -> str:
         return "detector"
     if case.weights is None:
         return DEFAULT_MODEL
-    inputs, path = ModelInputs(case), Path(case.weights).expanduser()
-    if module is not None or names_code(case.weights):
+    try:
+        return _of_weights(case, module)
+    except InputError:  # Opening the reference will say why, as the run's result.
+        return DEFAULT_MODEL
+
+
+def _of_weights(case: Case, module: Any) -> str:
+    inputs, path = ModelInputs(case), Path(str(case.weights)).expanduser()
+    if module is not None or names_code(str(case.weights)):
         takes_other = inputs.signature and not case.images and not takes_an_image(inputs.signature)
         return NO_FAMILY if takes_other else _of_module(case, module)
     if inputs.hub_model:
