@@ -35,18 +35,23 @@ def decimal(value: float) -> str:
     return f"{round(value, 4) + 0.0:.4f}"  # Without the sign of a negative zero.
 
 
+def rounded(value: float | None) -> str:
+    """A time or a size."""
+    return "" if value is None else f"{value:.3g}" if value < 100 else f"{value:.0f}"
+
+
 def interval(low: float, high: float) -> str:
     return f"{decimal(low)} to {decimal(high)}"
 
 
 def cells(target: Target) -> dict[str, str]:
     """By column; empty where the target has no such figure."""
-    drop, ms = drop_of(target), target.latency_ms
+    drop = drop_of(target)
     figures = [""] * 4
     if drop:
         limit = "" if drop.limit is None else f"{drop.limit:g}"
         figures = [decimal(drop.value), interval(drop.low, drop.high), limit, _basis(drop)]
-    return dict(zip(COLUMNS, [*figures, "" if ms is None else f"{ms:.3g}" if ms < 100 else f"{ms:.0f}"], strict=True))
+    return dict(zip(COLUMNS, [*figures, rounded(target.latency_ms)], strict=True))
 
 
 def columns(results: Results) -> list[str]:

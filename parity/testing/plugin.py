@@ -67,5 +67,5 @@ class _Starter:
                 withdraw_elsewhere(job, f"a later run of these weights is in {job.out}")
             config.pluginmanager.register(Suite(config, job, updating), "parity-suite")
         except ParityError as error:
-            self._refusal = "" if hasattr(config, "workerinput") or config.getoption("collectonly") else one_line(error)
+            self._refusal = one_line(error) if reports else ""
             raise pytest.UsageError(one_line(error)) from None

@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 from parity import api
-from parity.core.results import Results
+from parity.core.results import Provenance, Results
 from parity.report.publish import publish, publishing
 from parity.report.publish_gate import summarising
 from tests.command import parity, pytest_front
@@ -121,6 +121,14 @@ def test_a_slip_in_the_case_file_withdraws_its_own_folder(text):
     assert parity("gate", "--model", "cases/case.toml")[0] == 2
     assert api.load_results(out).verdict == "error"
     assert not green(out / "junit.xml") and not green(out / "summary.md")
+
+
+@pytest.mark.parametrize(("front", "line"), [(parity, "gate gone.pt"), (pytest_front, "parity --weights=gone.pt")])
+def test_a_pass_is_withdrawn_once_its_weights_no_longer_tell_their_family(front, line):
+    for name, command in {"unet": "parity gate gone.pt", "classifier": "parity gate other.pt"}.items():
+        publish(Results(verdict="pass", provenance=Provenance(command=command)), Path("reports", name))
+    assert front(*line.split())[0] != 0
+    assert [api.load_results(f"reports/{name}").verdict for name in ("unet", "classifier")] == ["error", "pass"]
 
 
 def test_the_copies_that_a_line_names_are_withdrawn_if_they_are_ours():

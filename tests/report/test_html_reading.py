@@ -119,10 +119,17 @@ def test_key_points_and_oriented_boxes_are_drawn(show, results, expect):
     expect(page.locator(".viewer td").last).to_have_text("0.97")
 
 
-def test_a_repair_says_which_file_to_deploy(show, expect):
+def test_a_repair_says_which_file_to_deploy_and_how_fast_it_is(show, expect):
     results = repaired()
     results.repair.files = {"repaired.onnx": "the model", "keep_float.json": "its layers"}
-    expect(show(results).locator(".lede")).to_have_text("Within the goal. Deploy repaired.onnx.")
+    repair = results.repair
+    repair.after.latency_ms, repair.float_latency_ms, repair.build_command = 7.25, 12, "trtexec --stronglyTyped"
+    repair.curve = [replace(trial, latency_ms=6 + n, chosen=n == 2) for n, trial in enumerate(repair.curve)]
+    page = show(results)
+    expect(page.locator(".lede")).to_have_text("Within the goal. Deploy repaired.onnx.")
+    expect(page.locator("#repair .bars tr").last).to_contain_text("7.25")
+    expect(page.locator("#repair pre")).to_have_text("trtexec --stronglyTyped")
+    expect(page.locator(".plot text")).to_contain_text(["12 ms", "float", "chosen: 2 in float"])
 
 
 @pytest.mark.parametrize("gated", [False, True])
