@@ -14,6 +14,7 @@ from parity.cli.gate import gate
 from parity.cli.handouts import inputs, probes
 from parity.cli.init import init
 from parity.cli.pipes import outlive_readers
+from parity.cli.reduce import rebuild, reduce
 from parity.cli.repair import repair, study
 from parity.cli.shared import STAGE_OPTIONS, TARGET_OPTIONS, conclude, console, with_case_options, work
 from parity.core.errors import ParityError, one_line
@@ -59,7 +60,7 @@ def layers(
     conclude(results, options, lambda screen: show_layers(screen, results, top))
 
 
-for command in (repair, study, gate, diff, inputs, probes, init):
+for command in (repair, study, gate, diff, reduce, rebuild, inputs, probes, init):
     app.command()(command)
 
 
