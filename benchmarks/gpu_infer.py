@@ -42,11 +42,12 @@ FILES = (
 def plan_of(graph: Graph) -> bytes:
     """As trtexec builds by default: the layers have names, and no precisions."""
     recipe = build.Recipe(build.fold_weights(graph) if library.is_rtx() else graph, graph.precision)
+    verbosity = library.load().ProfilingVerbosity.LAYER_NAMES_ONLY
     configure = recipe._config()
 
     def plain(builder: object, network: object) -> object:
         config = configure(builder, network)
-        config.profiling_verbosity = library.load().ProfilingVerbosity.LAYER_NAMES_ONLY
+        config.profiling_verbosity = verbosity
         return config
 
     with mock.patch.object(build.Recipe, "_config", lambda _: plain):

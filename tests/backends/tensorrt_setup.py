@@ -39,6 +39,9 @@ def build_with_mocks(recipe):
     config, builder, parser = like(trt.IBuilderConfig), like(trt.Builder), like(trt.OnnxParser, num_errors=0)
     builder.create_network.return_value, builder.create_builder_config.return_value = network, config
     builder.create_optimization_profile.return_value = profile = like(trt.IOptimizationProfile)
+    profile.get_shape.return_value = [trt.Dims((size, 4)) for size in (1, 2, 3)]
+    if hasattr(config, "get_calibration_profile"):
+        config.get_calibration_profile.return_value = profile
     builder.build_serialized_network.return_value = b"plan"
     config.get_memory_pool_limit.return_value = 1 << 20
 

@@ -1,6 +1,7 @@
 """TensorRT on a GPU, with real YOLOv8n."""
 
 import json
+from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
 import numpy as np
@@ -10,13 +11,16 @@ from onnx import numpy_helper
 
 from parity import api
 from parity.backends.tensorrt import BACKEND, build, library
+from parity.backends.tensorrt.engine import BuiltEngine
 from parity.core.case import PRECISIONS, Case
 from parity.core.errors import InputError, UnsupportedError
 from parity.core.tensors import ShapeRange, to_numpy
+from parity.graph.convert import to_float_type
 from parity.graph.model import Graph
 from parity.models.job import Job
 from parity.models.reference import Reference
 from parity.models.source import ModelSource
+from tests.backends.test_tensorrt_build import FEEDS, at, network
 
 pytestmark = [pytest.mark.gpu, pytest.mark.skipif(library.installed() is None, reason="needs TensorRT")]
 
@@ -136,6 +140,7 @@ def test_the_users_own_engine_file(options, reference, tmp_path, wrong):
     results = api.run("yolov8", engine=tmp_path / "own.engine", **options)
     print(told(results))
     assert (results.verdict, results.targets[0].precision) == (("fail", "fp32") if wrong else ("pass", "fp16"))
+    assert [(finding.layer, finding.inferred) for finding in results.findings] == [(PLANTED, True)] * wrong
     layer = next(layer for layer in results.targets[0].layers if layer.name == PLANTED)
     assert (layer.module, layer.precision) == ("model.6.cv1.conv", graph.precision) and layer.fused
 
@@ -165,18 +170,20 @@ def test_a_corrupt_engine_says_so(tmp_path):
         load(plan[:64] + bytes(len(plan) - 64), tmp_path)
 
 
-def test_an_engine_for_another_gpu_says_so_whether_or_not_it_loads(tmp_path, monkeypatch):
+def test_an_engine_for_another_gpu_says_so_and_one_for_this_gpu_does_not(tmp_path, monkeypatch):
     if not library.is_rtx() or build.gpu().endswith(("sm120", "sm121")):
         pytest.skip("only TensorRT-RTX builds for other cards")
     assert not load(build.Recipe(small(1)).build(), tmp_path).notes
     from polygraphy.backend.tensorrt_rtx import CreateConfigRTX
 
+    monkeypatch.setattr(build.Recipe, "_config", lambda _: CreateConfigRTX())  # For every card that it lists.
+    assert not load(build.Recipe(small(1)).build(), tmp_path).notes
     monkeypatch.setattr(build.Recipe, "_config", lambda _: CreateConfigRTX(compute_capabilities=[(12, 0)]))
     try:
         said = " ".join(load(build.Recipe(small(1)).build(), tmp_path).notes)
     except InputError as error:
         said = str(error)
-    assert "built for another GPU" in said
+    assert "built for another GPU" in said or (not said and not build.gpu_is_listed())
 
 
 def test_tensors_that_do_not_build_together_are_read_in_groups(monkeypatch):
@@ -197,3 +204,37 @@ def test_tensors_that_do_not_build_together_are_read_in_groups(monkeypatch):
     seen = MarkedProbe(build.Recipe(graph), ["a", "b", "c"])({"x": np.ones(4, np.float32)})
     assert seen.keys() == {"a", "c", "y"}
     np.testing.assert_allclose(to_numpy(seen["c"]), np.exp(-0.5), rtol=1e-5)
+
+
+def test_a_dynamic_engine_file_tells_its_precision(tmp_path):
+    graph = to_float_type(network("N"), "fp16")
+    ranges = {"x": ShapeRange(*((batch, 32, 16, 16) for batch in (1, 2, 4)))}
+    engine = load(build.Recipe(graph, "fp16", ranges).build(), tmp_path)
+    assert (engine.precision, engine.precision_stated) == ("fp16", True)
+    assert engine.run(FEEDS)["y"].shape == (1, 32, 16, 16)
+
+
+def test_engines_are_built_on_some_threads_while_others_run_one_in_silence(capfd):
+    running = BuiltEngine(build.Recipe(network()))
+    right = running.run(FEEDS)["y"]
+
+    def work(index):
+        if index < 2:
+            return BuiltEngine(build.Recipe(at(("int8", "fp16")[index]), ("int8", "fp16")[index], cached=False)).run(
+                FEEDS
+            )["y"]
+        return [running.run({"x": FEEDS["x"] * index})["y"] / index for _ in range(50)][-1]
+
+    with ThreadPoolExecutor(4) as threads:
+        for result in threads.map(work, range(4)):
+            assert np.linalg.norm(result - right) < 0.05 * np.linalg.norm(right)
+    assert not any(capfd.readouterr())
+
+
+def test_repeated_builds_are_compared(tmp_path):
+    onnx.save(network().model, tmp_path / "net.onnx")
+    np.savez(tmp_path / "input.npz", **FEEDS)
+    files = {"weights": tmp_path / "net.onnx", "images": tmp_path / "input.npz", "out": tmp_path / "out"}
+    found = api.rebuild("custom", precision="fp16", times=2, **files)
+    print(found)
+    assert not found.unstable and all(0 < one.error < 0.01 and one.tactics for one in found.builds)
