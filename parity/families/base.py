@@ -117,6 +117,10 @@ class Family(ABC):
         found = {"names": [str(name) for name in listed(names)], "imgsz": size}
         return {key: value for key, value in found.items() if value}
 
+    def dump_settings(self, case: Case) -> Settings:
+        """What the user's dumps tell of where the network ends, likewise."""
+        return {}
+
     def output_settings(self, case: Case, outputs: Tensors) -> Settings:
         """What the network's outputs for one sample tell of how to decode them, likewise."""
         return {}

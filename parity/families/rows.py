@@ -1,14 +1,18 @@
 """The heads of Ultralytics' detectors, whatever their task: every anchor's values, or the best boxes of a top-k."""
 
+from pathlib import Path
 from typing import ClassVar
+
+import numpy as np
 
 from parity.core.case import Case
 from parity.core.detections import BASIC_WIDTH, CLASS, PLAIN, Columns
 from parity.core.errors import InputError
 from parity.core.tensors import Tensors, TensorSpec, first
-from parity.families import grids
+from parity.families import archives, grids
 from parity.families.base import Settings
 from parity.families.ultralytics import UltralyticsFamily
+from parity.io.dumps import DumpFolder
 from parity.stages.detection import DetectionPipeline
 from parity.stages.heads import DecodedHead, Head
 from parity.stages.ranked_heads import RowsHead
@@ -57,16 +61,29 @@ class AnchorFreeFamily(UltralyticsFamily):
         assert case.imgsz and head
         grids.require_classes(case, head)
         pipeline = self.around(case, case.imgsz, head, shapes)
-        if isinstance(head, RowsHead):
-            pipeline.notes = ("the model's one-to-one head is checked, which needs no NMS",) * bool(
-                case.decode.nms_free
-            )
-        elif case.decode.nms_free is False and not str(case.weights).lower().endswith(".onnx"):
-            pipeline.notes = ("the model's one-to-many head is checked, with NMS after it",)
+        chosen = case.decode.nms_free
+        if chosen == isinstance(head, RowsHead) and not str(case.weights).lower().endswith(".onnx"):
+            which = "one-to-one head is checked, with no NMS" if chosen else "one-to-many head is checked, with NMS"
+            other = f"nms_free = {str(not chosen).lower()}"
+            pipeline.notes = (f"the model's {which}; if you deploy the other head, set {other} under [decode]",)
         return pipeline
 
     def around(self, case: Case, size: tuple[int, int], head: Head, shapes: grids.Shapes) -> DetectionPipeline:
         return self.pipeline_type(case, size, head)
+
+    def dump_settings(self, case: Case) -> Settings:
+        """Of two heads, an engine dump with whole class numbers in its rows is the one-to-one head's."""
+        if not case.dumps or b"one2one_cv2" not in archives.pickled(Path(case.weights or "").expanduser()):
+            return {}
+        try:
+            folder = DumpFolder(Path(case.dumps).expanduser(), self.stages)
+            arrays = [np.squeeze(array) for array in folder.read(folder.stems[0], "engine").values()]
+        except (InputError, IndexError):  # They are not there, or have no shapes of their own.
+            return {}
+        ranked = [
+            a for a in arrays if a.ndim == 1 or (a.ndim == 2 and a.shape[1] > CLASS and not (a[:, CLASS] % 1).any())
+        ]
+        return {"decode": {"nms_free": bool(ranked)}}
 
     def output_settings(self, case: Case, outputs: Tensors) -> Settings:
         """Final boxes get no second NMS."""

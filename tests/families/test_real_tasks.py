@@ -159,6 +159,14 @@ def test_either_head_of_yolo26(data, photos, nms_free, shape, words):
     assert (reference.case.nms.iou_threshold == 1) == (nms_free is None)
 
 
+@pytest.mark.parametrize(("shape", "nms_free"), [((1, 300, 6), True), ((1, 5, 336), False)])
+def test_dumps_tell_which_head(data, tmp_path, shape, nms_free):
+    (tmp_path / "a").mkdir()
+    np.save(tmp_path / "a/engine.npy", np.full(shape, 1 if nms_free else 0.5, np.float32))
+    job = Job.of("yolo26", weights=data / "field/yolo26n_custom.pt", dumps=tmp_path)
+    assert job.family.dump_settings(job.case) == {"decode": {"nms_free": nms_free}}
+
+
 def test_an_old_classifier_with_its_own_transforms(data, photos):
     case = Reference(Job.of("classifier", weights=data / "field/yolov8n-cls_8.0.58.pt", images=photos)).case
     assert (case.imgsz[0], case.preprocess.crop_fraction, case.preprocess.antialias) == (case.imgsz[1], 1, False)
