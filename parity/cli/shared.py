@@ -85,7 +85,7 @@ def work(function: Callable[..., "Results"], **options: Any) -> "Results":
     """Call a function of the API, with progress on the screen."""
     from parity.core.processes import preload
 
-    preload("parity.commands.session", "onnxruntime")
+    preload()
     from parity.report.terminal import showing_progress
 
     with showing_progress(console(stderr=True)):

@@ -1,6 +1,7 @@
 """Gating one target."""
 
 from dataclasses import dataclass
+from functools import partial
 from itertools import pairwise
 from pathlib import Path
 
@@ -91,7 +92,7 @@ class Gate:
         collected = collect(recorder, {REFERENCE: names, side: names}, data.samples.names)
         expected, actual = ({name: x.predictions for name, x in found.items()} for found in collected.records.values())
         announce("scoring")
-        accuracy = assess(data.metric, case, data.labels, expected, actual, self._reference_scores(expected))
+        accuracy = assess(data.metric, case, data.labels, expected, actual, partial(self._reference_scores, expected))
         accuracy.hashes = hashes | {"model": subject.digest if isinstance(subject, RuntimeSubject) else ""}
         versions = {"hotcoco": cache.version("hotcoco") or "", "runtime": subject.describe().device}
         accuracy.versions = library_versions() | versions
@@ -125,10 +126,11 @@ class Gate:
         total = sum(agreements.values(), Agreement()) if compared == names else None
         return GateResult(accuracy, _drop(accuracy, estimate), total, findings, notes, list(dict.fromkeys(suspects)))
 
-    def _reference_scores(self, expected: ByImage) -> Scores | None:
-        if (labels := self.data.labels) and (names := tuple(expected)) not in self._scores:
-            self._scores[names] = score_reference(self.data.metric, labels, expected)
-        return self._scores.get(tuple(expected))
+    def _reference_scores(self, expected: ByImage) -> Scores:
+        assert self.data.labels
+        if (names := tuple(expected)) not in self._scores:
+            self._scores[names] = score_reference(self.data.metric, self.data.labels, expected)
+        return self._scores[names]
 
     def _changed(self, agreements: dict[str, Agreement]) -> list[ChangedImage]:
         worst = sorted(agreements.items(), key=lambda entry: -entry[1].cost)[:MOST_PHOTOS]

@@ -15,6 +15,7 @@ from parity.diagnose.checks.outputs import OutputsCheck
 from parity.diagnose.checks.results import ResultsProblem, check_results, list_inputs
 from parity.diagnose.dumper import Dumper
 from parity.diagnose.engine.findings import EngineDiagnosis
+from parity.diagnose.repair.cost import note_run_in_float
 from parity.execute.chain import Route
 from parity.execute.executor import Executor, Work
 from parity.execute.subject import RuntimeSubject
@@ -85,7 +86,8 @@ class RuntimeCheck:
         stages["engine"] = engine
         findings += self._chain(stages, failing=bool(findings))
 
-        target.notes = list(dict.fromkeys([*subject.describe().notes, *check.notes, *target.notes]))
+        notes = *subject.describe().notes, *note_run_in_float(subject.engine), *check.notes, *target.notes
+        target.notes = list(dict.fromkeys(notes))
         target.latency_ms = subject.network.latency_ms(self.reference.example)
         self._gallery.attach(target, failing=bool(findings))
         order = self._pipeline.order

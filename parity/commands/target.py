@@ -1,28 +1,34 @@
 """Checking a run's targets. One `Checker` lives in the worker, and holds what they share."""
 
 from collections.abc import Sequence
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property, partial
 
 from parity.commands.gate_check import Gate
 from parity.commands.nms_inside import check_with_nms
+from parity.commands.refused import examine_refused
 from parity.commands.runtime import RuntimeCheck, network_side
 from parity.core.accuracy import STAGE as GATE
+from parity.core.case import QUANTISED
+from parity.core.devices import cores, gpu_missing
 from parity.core.errors import ParityError
 from parity.core.results import Finding, Target
 from parity.core.tensors import bytes_of
-from parity.core.threads import MOST_LANES, ahead
+from parity.core.threads import MOST_LANES
 from parity.diagnose.dumper import Dumper
 from parity.diagnose.engine.shapes import explain_refusal
 from parity.diagnose.user_code.candidates import check_candidates
 from parity.diagnose.user_code.dumps import check_dumps
+from parity.execute.executor import CACHED_INPUTS
 from parity.execute.plan import CANDIDATES, DUMPS, TargetPlan
 from parity.execute.subject import RuntimeSubject, Subject
 from parity.execute.user_code import DumpSubject, open_subject
 from parity.graph.model import Graph
 from parity.io.out import OutFolder
 from parity.measure.collect import collect
+from parity.measure.layers.reader import pair_with_reference
 from parity.measure.records import Record, Recorder
 from parity.models.reference import Reference
 from parity.models.source import ModelSource
@@ -60,6 +66,8 @@ class Checker:
     def __init__(self, reference: Reference) -> None:
         self.reference, self.out = reference, OutFolder(reference.job.out)
         self._subjects: dict[str, Subject] = {}
+        self._opening: dict[str, Future[RuntimeSubject]] = {}
+        self._probing: dict[str, Future[None]] = {}
         self._records: dict[str, dict[str, Record]] = {}
         self._sound_stages: dict[tuple[str, str], StageEvidence] = {}
 
@@ -68,7 +76,7 @@ class Checker:
         return Gate(self.reference)
 
     def survey(self, plans: Sequence[TargetPlan]) -> None:
-        """Run several targets' networks in one pass, which reads each input and runs the reference once.
+        """Build the targets in the background. For many inputs, run them in one pass, with the reference only once.
 
         It only saves time. Whatever goes wrong here goes wrong again in `check`, for the target that it belongs to.
         """
@@ -76,19 +84,35 @@ class Checker:
         plans = [plan for plan in plans if not plan.unavailable and plan.backend not in (DUMPS, CANDIDATES)]
         if len(plans) < 2 or len(plans) * bytes_of(reference.graph.weights) > _OPEN_BYTES:
             return
-        subjects = [subject for subject in ahead(self._try_open, plans, MOST_LANES) if subject]
-        self._subjects = {subject.plan.name: subject for subject in subjects}
+        # On a GPU, these two run PyTorch as they open, and whether it may use TF32 is set for the whole process.
+        apart = [x for x in plans if gpu_missing() or (x.backend != "torch" and x.precision not in QUANTISED)]
+        pool = ThreadPoolExecutor(min(cores(), MOST_LANES))
+        self._opening = {plan.name: pool.submit(self._open, plan) for plan in apart}
+        if not reference.case.no_layers:
+            built = [plan.name for plan in apart if plan.backend == "tensorrt"]
+            self._probing = {name: pool.submit(_build_probe, self._opening[name]) for name in built}
+        pool.shutdown(wait=False)
+        if len(names) <= CACHED_INPUTS:
+            return
+        for plan in plans:
+            with suppress(ParityError):
+                self._subjects[plan.name] = self._subject(plan)
+        subjects = [subject for subject in self._subjects.values() if isinstance(subject, RuntimeSubject)]
         wanted = dict.fromkeys(map(network_side, subjects), names)
         collected = collect(Recorder(reference, subjects, comparing=True), wanted, names)
         self._records = {side.target: records for side, records in collected.records.items()}
 
-    def _try_open(self, plan: TargetPlan) -> RuntimeSubject | None:
-        with suppress(ParityError):
-            subject = RuntimeSubject.of_file(self.reference, plan)
-            if plan.backend != "torch":  # It would change the settings of PyTorch, which other threads are using.
-                subject.start()
-            return subject
-        return None
+    def _open(self, plan: TargetPlan) -> RuntimeSubject:
+        subject = RuntimeSubject.of_file(self.reference, plan)
+        subject.start()
+        return subject
+
+    def _subject(self, plan: TargetPlan) -> Subject:
+        if probing := self._probing.pop(plan.name, None):
+            wait([probing])
+        if opening := self._opening.pop(plan.name, None):
+            return opening.result()
+        return self._subjects.pop(plan.name, None) or open_subject(self.reference, plan)
 
     def check(self, plan: TargetPlan, request: Request) -> Outcome:
         reference = self.reference
@@ -96,13 +120,16 @@ class Checker:
         if plan.backend not in (DUMPS, CANDIDATES):
             reference.weights.require_as_fine_as(ModelSource(reference).deployed)
         try:
-            subject = self._subjects.pop(plan.name, None) or open_subject(reference, plan)
+            subject = self._subject(plan)
             if not policy.gate:
                 return Outcome.of(self._examine(subject.reference, subject, policy, request), policy)
             return Outcome.of(self._gated(subject, policy, request), policy)
-        except ParityError:
+        except ParityError as error:
             runs_a_graph = plan.backend not in ("torch", DUMPS, CANDIDATES)
             if not runs_a_graph or (frozen := explain_refusal(reference, plan.name)) is None:
+                examine = partial(self._examine, reference, policy=policy, request=request)
+                if refused := examine_refused(reference, plan, error, examine):
+                    return Outcome.of(refused, policy)
                 raise
         target = Target(name=plan.name, status="error", backend=plan.backend, precision=plan.precision)
         return Outcome.of(Evidence(target=target, stages=[StageEvidence(name="engine")], findings=[frozen]), policy)
@@ -145,6 +172,14 @@ class Checker:
                 raise
             evidence = Evidence(target=subject.describe(), obstacles=[f"its stages could not be checked: {error}"])
         return gated.added_to(evidence, narrowed=request.gate_alone)
+
+
+def _build_probe(opening: Future[RuntimeSubject]) -> None:
+    """TensorRT shows its layers through a second engine, which this leaves in the cache."""
+    subject = opening.result()
+    if graph := subject.engine.graph:
+        pairs = pair_with_reference(subject.reference, graph, subject.adapter)
+        subject.engine.stream([pair.tensor for pair in pairs if pair.reference])
 
 
 def check_graph(reference: Reference, plan: TargetPlan, graph: Graph, out: OutFolder, policy: Policy) -> Outcome:

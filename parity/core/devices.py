@@ -10,12 +10,18 @@ def cuda_driver() -> ctypes.CDLL:
     return ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
 
 
-@cache
-def gpu_missing() -> str | None:
-    """Why no CUDA device can be used, or `None`. Without a driver it answers without importing torch."""
+def has_driver() -> bool:
     try:
         cuda_driver()
     except OSError:
+        return False
+    return True
+
+
+@cache
+def gpu_missing() -> str | None:
+    """Why no CUDA device can be used, or `None`. Without a driver it answers without importing torch."""
+    if not has_driver():
         return "no NVIDIA driver"
     import torch
 

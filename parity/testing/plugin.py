@@ -52,7 +52,7 @@ class _Starter:
         self._started = True
         if config.getoption("help") or set(self._targets).isdisjoint(config.args):
             return
-        preload("parity.commands.session", "onnxruntime")
+        preload()
         from parity.models.job import Job
         from parity.report.withdraw import withdraw_elsewhere
         from parity.testing.suite import Suite

@@ -1,6 +1,6 @@
 """The gate's decision. docs/gate.md gives the rules and their reasons."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any, TypeAlias
@@ -64,14 +64,15 @@ def assess(
     labels: Labels[Any] | None,
     reference: ByImage,
     target: ByImage,
-    reference_scores: Scores | None = None,
+    reference_scores: Callable[[], Scores] | None = None,
 ) -> Accuracy:
     """Both sides hold the same images in the same order, run under `metric.evaluation_case()`."""
     count = len(target)
     if labels:
         with ThreadPoolExecutor(1) as pool:
             pending = pool.submit(metric.score, target, labels, draw_weights(count))
-            ours, theirs = reference_scores or score_reference(metric, labels, reference), pending.result()
+            ours = reference_scores() if reference_scores else score_reference(metric, labels, reference)
+            theirs = pending.result()
     elif any(metric.agreement(reference[name], kept).weight for name, kept in target.items()):
         terms = [[metric.drop_terms(reference[name], kept)] for name, kept in target.items()]
         drop = estimate_drop(metric, terms, case.gate.confidence)

@@ -12,7 +12,7 @@ from parity import api
 from parity.backends import BACKENDS
 from parity.backends.base import Backend, Engine
 from parity.backends.onnxruntime import OnnxRuntimeEngine
-from parity.commands.runtime import RuntimeCheck
+from parity.commands import session
 from parity.core import cache
 from parity.core.errors import InputError, ParityError, UnsupportedError
 from parity.core.paths import PACKAGE
@@ -61,7 +61,7 @@ def test_a_plain_run_resumes(tmp_path, monkeypatch):
         raise KeyboardInterrupt
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(RuntimeCheck, "evidence", interrupted)
+        patch.setattr(session, "conclude", interrupted)
         api.run(**given)
     monkeypatch.setattr(shards, "_items", lambda shard: ran.append(shard) or items(shard))
     resumed = api.run(**given)

@@ -30,7 +30,7 @@ def _cost(pipeline: Pipeline, agreement: Agreement, shared: bool) -> str:
         return f"; {subject} changes {total - counts['kept']:,} of {total:,} {pipeline.unit}"
     effects = [f"loses {f'{lost:,}' if lost else 'none'} of {total:,} detections"]
     effects[0] += f" ({counts['reclassified']:,} to another class)" * bool(counts["reclassified"])
-    verbs = {"moved": "moves", "rescored": "rescores", "new": "adds"}
+    verbs = {"moved": "moves", "rescored": "rescores", "reshaped": "reshapes", "new": "adds"}
     effects += [f"{verb} {counts[change]:,}" for change, verb in verbs.items() if counts[change]]
     if (masks := agreement.parts.get("masks")) and masks.loss >= 0.005:
         effects.append(f"takes {masks.loss:.1%} off the masks' IoU")

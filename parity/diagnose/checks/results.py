@@ -63,4 +63,7 @@ def _hangs_on_ties(recorder: Recorder, records: Mapping[str, Record], policy: Po
             for name, x in outputs.items()
         }
         terms.append(recorder.of_outputs(sample, feeds, outputs, noisy).drop_terms)
-    return recorder.metric.expected_drop(np.concatenate(terms)) > max(policy.max_drop, RUN_LIMIT) / 4
+    return (
+        recorder.metric.expected_drop(np.concatenate([x for x in terms if x is not None]))
+        > max(policy.max_drop, RUN_LIMIT) / 4
+    )

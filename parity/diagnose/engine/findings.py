@@ -1,6 +1,7 @@
 """Looking inside a target's network, and saying why it fails."""
 
 from collections.abc import Sequence
+from functools import partial
 
 from parity.core.case import QUANTISED
 from parity.core.errors import ParityError
@@ -18,6 +19,7 @@ from parity.diagnose.layers.table import LayerTable, compare_layers, inspected_l
 from parity.execute.subject import RuntimeSubject
 from parity.models.reference import Reference
 from parity.verdict.evidence import StageEvidence
+from parity.verdict.limits import FLOOR
 
 _LAYER_INPUTS, _LAYER_INPUTS_IF_OFF = 1, 4
 """A wrong layer is wrong on any input that reaches it, and the input with the largest error is likeliest to."""
@@ -78,7 +80,13 @@ class EngineDiagnosis:
         chosen = (
             reference if reference.case.dump_layers else reference.variant(reference.samples.only(self._worst(count)))
         )
-        table = compare_layers(chosen, layered(self.subject), adapter=self.subject.adapter)
+        compare = partial(compare_layers, chosen, layered(self.subject), adapter=self.subject.adapter)
+        # Isolating needs PyTorch, and shows nothing where no error has accumulated.
+        two_graphs = reference.weights.graph and reference.job.artifact
+        exact = (self.engine.precision, self.engine.device) == ("fp32", "cpu") and not self.stage.problem
+        table = compare(isolate=False) if two_graphs and exact else None
+        if table is None or any(x.wrong or not x.error <= FLOOR["fp32"] / 2 for x in table.layers):
+            table = compare()
         self.target.notes += fusion_notes(table)
         return table, layer_findings(name, table)
 
