@@ -65,6 +65,5 @@ $(BIN)/python:
 
 .venv/.dev: pyproject.toml | $(BIN)/python
 	$(BIN)/python -m pip install --quiet --editable ".[dev]"
-	$(BIN)/python -m tests.backends.tensorrt_bindings .venv/tensorrt-bindings
 	$(BIN)/python -m compileall -q parity
 	touch $@ .venv/.base

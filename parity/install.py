@@ -52,7 +52,8 @@ def _declared(extras: list[str], distribution: str = "parity") -> Iterator[str]:
 
 
 def _pip(*arguments: str, options: list[str]) -> None:
-    command = ["-m", "pip", "install", *options, *arguments]
+    """pip would report as a conflict each distribution that another stands in for."""
+    command = ["-m", "pip", "install", "--no-warn-conflicts", *options, *arguments]
     print(python(), shlex.join(command), flush=True)
     if subprocess.call([sys.executable, *command]):
         sys.exit(2)
