@@ -30,6 +30,8 @@ class Form:
     """The operators that are to run in integers too, where they lie between two quantised layers."""
     whole_convolutions: bool = False
     """A convolution is fused only with Q/DQ on its output and an int32 bias."""
+    fuses_factors: bool = False
+    """A Mul by a factor for each channel, before a quantiser, costs nothing."""
     without: frozenset[str] = frozenset()
     """The weighted operators that it has no integer kernel for."""
 
@@ -52,6 +54,7 @@ OPENVINO = Form(
     "OpenVINO",
     "uint8 activations after each activation function, and weights of 7 bits, which cannot saturate",
     between=_MOVERS | {"Add", "Concat"},
+    fuses_factors=True,
     weight_limit=SAFE_WEIGHT,
 )
 TENSORRT = Form(

@@ -7,7 +7,9 @@ from onnx import TensorProto, helper, numpy_helper
 from parity.backends.onnxruntime import OnnxRuntimeEngine
 from parity.diagnose.judge import AS_WRITTEN
 from parity.diagnose.repair.cost import note_run_in_float
-from parity.diagnose.repair.observe import observe
+from parity.diagnose.repair.equalise import equalise
+from parity.diagnose.repair.observe import Observed, Tails, observe
+from parity.diagnose.repair.ranges import choose_ranges
 from parity.diagnose.repair.rounding import corrected, learned, nearest
 from parity.graph.integers import Grid, grids, to_integers
 from parity.graph.model import Graph
@@ -43,8 +45,11 @@ def graph():
         ("Gemm", "flat w4 b4", "dense", {"transB": 1}),
         ("MatMul", "dense w5", "logits", {}),
     ]
+    return network(steps, {"x": [1, 3, 24, 24], "map": [1, 4, 12, 12], "logits": [1, 3]}, arrays)
+
+
+def network(steps, sizes, arrays):
     nodes = [helper.make_node(op, inputs.split(), [name], name, **settings) for op, inputs, name, settings in steps]
-    sizes = {"x": [1, 3, 24, 24], "map": [1, 4, 12, 12], "logits": [1, 3]}
     x, *outputs = (helper.make_tensor_value_info(name, TensorProto.FLOAT, size) for name, size in sizes.items())
     constants = [numpy_helper.from_array(np.asarray(array), name) for name, array in arrays.items()]
     body = helper.make_graph(nodes, "small", [x], outputs, constants)
@@ -64,7 +69,7 @@ def seen(graph):
 
 def quantised(graph, seen, form, kept=(), limit=None, learn=True, correct=True):
     layers, weights = [layer for layer in weighted_layers(graph) if layer.name not in kept], {}
-    ranges = {name: (ends[:, 0].min(), ends[:, 1].max()) for name, ends in seen.extremes.items()}
+    ranges = choose_ranges(graph, seen, form, 1e9)
     steps, limit = grids(graph, layers, ranges, form), limit or form.weight_limit
     for layer in layers:
         inputs = seen.inputs[layer.name]
@@ -113,6 +118,40 @@ def test_learned_rounding_and_bias_correction_each_lower_the_error(graph, seen):
         for learn, correct in ((False, False), (False, True), (True, True))
     )
     assert both < 0.85 * with_bias < 0.85**2 * plain
+
+
+@pytest.mark.parametrize(
+    ("activation", "backend", "changed"),
+    [("Relu", "onnxruntime", 2), ("Elu", "openvino", 2), ("Elu", "onnxruntime", 0)],
+)
+def test_outlier_channels_move_into_the_weights_where_that_is_free(activation, backend, changed):
+    random, loud = np.random.default_rng(0), np.float32([30, 1, 1, 1, 1, 1, 1, 1])
+    first, depthwise, last = (
+        random.normal(size=s).astype(np.float32) for s in ((8, 3, 1, 1), (8, 1, 3, 3), (4, 8, 1, 1))
+    )
+    arrays = {"a": np.abs(first) * loud[:, None, None, None], "b": np.abs(depthwise), "c": last / loud[:, None, None]}
+    steps = [
+        ("Conv", "x a", "one", {}),
+        (activation, "one", "two", {}),
+        ("Conv", "two b", "three", SAME | {"group": 8}),
+    ]
+    steps += [(activation, "three", "four", {}), ("Conv", "four c", "map", {})]
+    graph, form = network(steps, {"x": [1, 3, 24, 24], "map": [1, 4, 24, 24]}, arrays), FORMS[backend]
+    equal, count = equalise(graph, weighted_layers(graph), pictures(0, 4), form)
+    assert count == changed and error(graph, equal) < 1e-5
+    before, after = (
+        error(graph, quantised(one, observe(one, one.activations, weighted_layers(one), pictures(0, 16)), form))
+        for one in (graph, equal)
+    )
+    assert after < 0.6 * before if changed else after == before
+
+
+def test_a_rare_peak_is_clipped_unless_clipping_is_feared(graph):
+    tails, values = Tails(), np.random.default_rng(0).random(1 << 22, np.float32)
+    values[:3] = 4, np.inf, np.nan
+    tails.add(values)
+    bold, careful = (choose_ranges(graph, Observed({"map": tails}, {}), ONNX_RUNTIME, x)["map"] for x in (1, 1e9))
+    assert 1 <= bold[1] < 2 and careful == (0, 4)
 
 
 def test_no_codes_are_spent_on_what_an_activation_function_ignores(graph):

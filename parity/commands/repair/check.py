@@ -22,6 +22,7 @@ from parity.graph.model import Graph
 from parity.graph.ort_defaults import quantise_with_defaults
 from parity.graph.quantise import default_layers, insert
 from parity.graph.storage import is_large, save_graph
+from parity.io.calibration_cache import is_cache
 from parity.io.out import OutFolder
 from parity.models.reference import Reference
 from parity.models.source import ModelSource
@@ -47,7 +48,8 @@ def check_repair(reference: Reference, plan: TargetPlan, out: OutFolder, ort_def
     except ParityError as error:  # Such as Q/DQ that TensorRT rejects, which the repair mends too.
         before = None
         setup.notes.append(f"the model before its repair did not run: {error}")
-    culprits = _culprits(setup, original) if before is None or before.figures.drop > goal else []
+    given = ort_defaults or reference.job.artifact or is_cache(reference.case.calibration)
+    culprits = _culprits(setup, original) if given and (before is None or before.figures.drop > goal) else []
 
     costs = multiply_adds(graph, setup.feeds[0])
     search = FloatLayerSearch(_plan(setup, runtime, costs), runtime.measure, costs, goal)

@@ -83,11 +83,11 @@ class RepairRuntime:
             tally.latency_ms = min(self._latency(subject) for _ in range(2))
         return self._tallies[graph.digest]
 
-    def prices(self, layers: Sequence[WeightedLayer], costs: Mapping[str, int]) -> Mapping[str, float]:
+    def prices(self, graph: Graph, layers: Sequence[WeightedLayer], costs: Mapping[str, int]) -> Mapping[str, float]:
         """The time that each layer takes in float or, where that cannot be measured, its multiply-adds."""
         if not self.searches:
             return costs
-        backend, graph = BACKENDS.load(self._plan.backend)(self._reference.case), self._setup.graph
+        backend = BACKENDS.load(self._plan.backend)(self._reference.case)
         return float_seconds(
             graph,
             layers,

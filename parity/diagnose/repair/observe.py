@@ -18,6 +18,7 @@ from parity.graph.segments import Segments
 
 _ROWS, _KEPT_ROWS = 8192, 2048
 """Of a layer's input, over all calibration inputs: the places that are read, and those of which the values are kept."""
+_TAIL, _BLOCK = 256, 32
 _BUDGET = 1 << 27
 """Of entries in all layers' covariances, which bounds memory and time. The widest layers go without."""
 
@@ -35,9 +36,31 @@ class LayerInputs:
 
 
 @dataclass
+class Tails:
+    """A tensor's lowest and highest values on each input."""
+
+    count: int = 0
+    """Of all its values."""
+    lows: list[Array] = field(default_factory=list)
+    highs: list[Array] = field(default_factory=list)
+
+    def add(self, array: Array) -> None:
+        values = array.ravel() if array.size else np.zeros(1, np.float32)
+        # Sorting all would take longer than the network does. Values far apart are seldom both among the highest.
+        blocks = values.reshape(math.gcd(len(values), _BLOCK) if len(values) > _BLOCK * _TAIL * 8 else 1, -1)
+        lows, highs = blocks.min(0), blocks.max(0)
+        if not np.isfinite([lows.min(), highs.max()]).all():
+            return self.add(values[np.isfinite(values)])
+        kept = min(_TAIL, len(lows))
+        self.lows.append(np.partition(lows, kept - 1)[:kept].copy())
+        self.highs.append(np.partition(highs, -kept)[-kept:].copy())
+        self.count += len(values)
+        return None
+
+
+@dataclass
 class Observed:
-    extremes: dict[str, Array]
-    """For each tensor, its lowest and highest value on each input."""
+    tails: dict[str, Tails]
     inputs: dict[str, LayerInputs]
 
 
@@ -46,7 +69,7 @@ def observe(
 ) -> Observed:
     if not len(feeds):
         raise InputError("calibration needs at least one image")
-    extremes, readers = defaultdict(list), defaultdict(list)
+    tails, readers = defaultdict[str, Tails](Tails), defaultdict(list)
     inputs, room = dict[str, LayerInputs](), _BUDGET
     for layer in sorted((layer for layer in layers if _has_rows(graph, layer)), key=_width):
         readers[layer.activation].append(layer)
@@ -56,7 +79,7 @@ def observe(
     for feed in track("Calibrating", feeds):
         for part in chain([feed], segments(feed)):
             for name, array in ((name, array) for name, array in part.items() if name in tensors):
-                extremes[name].append(_extremes(array))
+                tails[name].add(array)
                 for layer in readers[name] if array.size else ():
                     rows = np.nan_to_num(
                         _rows(graph, layer, array, math.ceil(_ROWS / len(feeds)), random), False, 0, 0, 0
@@ -67,12 +90,7 @@ def observe(
                     seen.rows, seen.total = seen.rows + len(rows), seen.total + rows.sum(0, np.float64)
                     if seen.products is not None:
                         seen.products += rows.T @ rows
-    return Observed({name: np.array(found) for name, found in extremes.items()}, inputs)
-
-
-def _extremes(array: Array) -> tuple[float, float]:
-    low, high = float(array.min(initial=0)), float(array.max(initial=0))
-    return (low, high) if math.isfinite(high - low) else _extremes(array[np.isfinite(array)])
+    return Observed(dict(tails), inputs)
 
 
 def _width(layer: WeightedLayer) -> int:

@@ -6,38 +6,35 @@ from dataclasses import dataclass
 from functools import partial
 from typing import TYPE_CHECKING, Literal
 
-import numpy as np
-
 from parity.core.errors import UnsupportedError
-from parity.core.tensors import Array, Tensors
+from parity.core.tensors import Tensors
+from parity.core.words import plural
 from parity.diagnose.judge import Judge, Measure
+from parity.diagnose.repair.equalise import equalise
 from parity.diagnose.repair.observe import observe
+from parity.diagnose.repair.ranges import choose_ranges
 from parity.diagnose.repair.rounding import corrected, learned, nearest
 from parity.graph.calibrate import calibrate
 from parity.graph.convert import to_float_type
 from parity.graph.integers import Ranges, bias_of, grids, to_integers
 from parity.graph.model import FLOAT_TYPES, FP16_MAX, Graph
-from parity.graph.placement import TENSORRT, Form, place, useful_range
+from parity.graph.placement import TENSORRT, Form, place
 from parity.graph.quantise import WeightedLayer, default_layers, insert, weighted_layers
 
 if TYPE_CHECKING:
     from parity.diagnose.blame.sites import Site
 
 _RANKED_EXAMPLES = 16
-_RANGES = {
-    "the extremes of all": 0.0,
-    "halfway between the extremes of all and those of a typical one": 0.5,
-    "the extremes of a typical one": 1.0,
-}
-"""Ways to choose each tensor's range from the calibration inputs, and how far each leans to the typical input."""
-_CLEARLY_BETTER = 0.85
-"""A narrower range is taken only if its drop is below this part of the wider one's: smaller differences are noise."""
+_CAUTIONS = {"a little clipping": 30.0, "no clipping": 1e9, "more clipping": 3.0}
+"""Ways to choose the ranges, the usual one first."""
+_CLEARLY_BETTER = 0.8
+"""Another is taken only if its drop is below this part of the usual one's: smaller differences are noise."""
 _LEFT_BY_LEARNING = 0.2
 """About this much of the harm of rounding weights to the nearest is left after learned rounding."""
 _FP16_LIMIT = FP16_MAX / 2
 """Other images will reach further than the calibration's did."""
 
-Prices = Callable[[Sequence[WeightedLayer]], Mapping[str, float]]
+Prices = Callable[[Graph, Sequence[WeightedLayer]], Mapping[str, float]]
 """What it costs to run each of these layers in float, in any unit."""
 
 
@@ -64,6 +61,7 @@ def int8_plan(
     prices: Prices,
 ) -> Plan:
     """Round the weights, then choose the ranges by the drop that `measure` finds."""
+    graph, equalised = equalise(graph, _candidates(graph, costs, form)[0], feeds, form)
     layers, always = _candidates(graph, costs, form)
     nodes = [graph.by_name[name] for name in place(graph, layers, form).nodes]
     tensors = {name for node in nodes for name in (*node.input, *node.output) if name in graph.activations}
@@ -78,29 +76,23 @@ def int8_plan(
         stored = {x.name: corrected(x, weights[x.name], seen.inputs.get(x.name), steps[x.activation]) for x in chosen}
         return to_integers(graph, chosen, ranges, stored, form)
 
-    label, ranges, least = "", dict[str, tuple[float, float]](), np.inf
-    for option, lean in _RANGES.items():
-        narrower = {name: _range(graph, name, extremes, lean) for name, extremes in seen.extremes.items()}
-        if (drop := measure(build(narrower, ()), "Trying ranges").drop) >= _CLEARLY_BETTER * least:
-            break
-        label, ranges, least = option, narrower, drop
+    options = {label: choose_ranges(graph, seen, form, caution) for label, caution in _CAUTIONS.items()}
+    drops = {label: measure(build(ranges, ()), f"Trying {label}").drop for label, ranges in options.items()}
+    label = min(drops, key=lambda label: drops[label] * (_CLEARLY_BETTER if label == next(iter(drops)) else 1))
+    ranges = options[label]
 
     def rank() -> list[list[str]]:
         plain = to_integers(graph, layers, ranges, {x.name: nearest(x, form.weight_limit) for x in layers}, form)
-        return _ranked(graph, layers, form, _harms(graph, plain, judge), prices(layers), _LEFT_BY_LEARNING)
+        return _ranked(graph, layers, form, _harms(graph, plain, judge), prices(graph, layers), _LEFT_BY_LEARNING)
 
     changes = [
         f"Q/DQ as {form.runtime} fuses it: {form.description}.",
         "Weights are stored as integers, rounded so that each layer's output changes least; biases are corrected.",
-        f"Ranges from {len(feeds)} calibration inputs: {label}, less what the next activation function ignores.",
+        f"Ranges from {len(feeds)} inputs, with {label}, less what the next activation function ignores.",
     ]
+    if equalised:
+        changes.append(f"In {plural(equalised, 'tensor')}, differences between channels were moved into the weights.")
     return Plan(partial(build, ranges), rank, frozenset(layer.name for layer in layers), changes, always)
-
-
-def _range(graph: Graph, tensor: str, extremes: Array, lean: float) -> tuple[float, float]:
-    widest = np.array([extremes[:, 0].min(), extremes[:, 1].max()])
-    low, high = np.clip(widest + lean * (extremes.mean(0) - widest), *useful_range(graph, tensor))
-    return float(low), float(high)
 
 
 def fp8_plan(graph: Graph, ranges: Mapping[str, float], judge: Judge, costs: Mapping[str, int]) -> Plan:
