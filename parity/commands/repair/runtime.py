@@ -37,6 +37,8 @@ from parity.models.source import ModelSource
 
 ENOUGH_IMAGES = 30
 """On fewer, an accuracy measured with labels is mostly chance, and the estimate is the steadier figure."""
+_CPU_CLOCK_TICKS = 0.05
+"""In seconds. A shorter CPU time is too coarse on some systems."""
 _TURNS, _RUNS, _TIMING_SECONDS = 10, 4, 3.0
 
 
@@ -145,8 +147,15 @@ class RepairRuntime:
 
     def _latency(self, subject: RuntimeSubject) -> float:
         stage, feeds = EngineStage(subject.engine, subject.adapter, subject.network.source), self._reference.example
+        start, used = time.perf_counter(), time.process_time()
         for _ in range(_RUNS):
             stage.run([feeds])
+        seconds, used = time.perf_counter() - start, time.process_time() - used
+        case = self._reference.case
+        on_cpu = subject.engine.device == "cpu" and not case.onnxruntime.providers and case.openvino.device == "CPU"
+        # It took longer than it computed, so other programs had the cores for the rest of the time.
+        if on_cpu and _CPU_CLOCK_TICKS < used < seconds:
+            return min(round(1000 * used / _RUNS / stage.batch, 3), stage.latency_ms(feeds) or 0.0)
         return stage.latency_ms(feeds) or 0.0
 
     def _predictions(
