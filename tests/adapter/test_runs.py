@@ -213,3 +213,20 @@ def test_an_nms_that_cannot_be_cut_off_is_judged_by_its_detections(reference, sh
         results = checked(tmp_path, ending_in(reference, lambda y: table(y, shift=shift)))
     assert results.verdict == verdict
     assert [stage.name for stage in results.targets[0].stages] == ["engine", "decode", "nms"]
+
+
+@pytest.mark.parametrize("engine", [lambda y: [unit(y)], lambda y: [best_rows(y)], four_outputs])
+def test_the_engine_s_dump_alone_is_enough(reference, engine, tmp_path):
+    dumps = dumped(reference, tmp_path, engine)
+    for file in dumps.glob("*/preprocess.npy"):
+        file.unlink()
+    assert checked(tmp_path, dumps=dumps).verdict == "pass"
+
+
+def test_a_fault_in_preprocess_is_found_before_an_engine_of_another_layout(reference, tmp_path):
+    for sample in reference.samples:
+        (place := tmp_path / "dumps" / sample.name).mkdir(parents=True)
+        np.save(place / "preprocess.npy", swapped := first(reference.feeds(sample))[:, ::-1].copy())
+        output = torch.tensor(first(reference.outputs({"preprocess": swapped})))
+        np.save(place / "engine.npy", cat([output[:, :4] / 256, output[:, 4:].logit(1e-12)], 1))
+    assert causes(checked(tmp_path, dumps=tmp_path / "dumps")) == [("preprocess", "channel-order")]
