@@ -28,7 +28,7 @@ def gate(
     floor: Annotated[
         list[str] | None, typer.Option(metavar="FIGURE=VALUE", help="The least that a figure may be, as mAP50=0.5.")
     ] = None,
-    waterfall: Annotated[bool, typer.Option("--waterfall", help="Cost each stage even if the gate passes.")] = False,
+    waterfall: Annotated[bool, typer.Option("--waterfall", help="Measure each stage's drop even on a pass.")] = False,
     engine_only: Annotated[
         bool, typer.Option("--engine-only", help="Run each target's network between the reference's stages.")
     ] = False,

@@ -33,7 +33,7 @@ app = typer.Typer(
 
 
 @app.command()
-@with_case_options(*TARGET_OPTIONS, *STAGE_OPTIONS, "max_drop")
+@with_case_options(*TARGET_OPTIONS, *STAGE_OPTIONS, "max_drop", "cluster")
 def run(**options: Any) -> None:
     """Check every stage of every target against the reference."""
     from parity import api

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated, Any, NoReturn, TypeAlias
 
 import typer
 
-from parity.core.options import OPTIONS, Option
+from parity.core.options import GATE_OPTIONS, OPTIONS, Option
 
 if TYPE_CHECKING:
     from rich.console import Console
@@ -31,7 +31,7 @@ def with_case_options(*names: str, **helps: str) -> Callable[[Command], Command]
 
     A command offers no option that it would ignore: `layers --dumps` would seem to have passed the dumps.
     """
-    chosen = [option for option in OPTIONS if option.name in (*_OF_THE_REFERENCE, *names, *helps)]
+    chosen = [option for option in (*OPTIONS, *GATE_OPTIONS) if option.name in (*_OF_THE_REFERENCE, *names, *helps)]
     return partial(_with_options, [option._replace(help=helps.get(option.name, option.help)) for option in chosen])
 
 

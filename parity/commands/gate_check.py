@@ -113,7 +113,9 @@ class Gate:
         if resumed := collected.resumed[side]:
             notes.append(f"resumed an unfinished run, which had done {plural(resumed, 'image')}")
         if len(names) < ENOUGH_IMAGES:
-            notes.append(f"with {plural(len(names), 'image')}, accuracy is rough and classes go unseen")
+            notes.append(
+                f"with only {plural(len(names), 'image')}, accuracy is not precise and some classes are absent"
+            )
         worst = [changed.name for changed in self._changed(agreements)][: PASSING_PHOTOS if passed else None]
         ordinary = [name for name, agreement in agreements.items() if agreement.weight] or names
         suspects = [*ordinary[: _ORDINARY_IMAGES // (1 if passed else 2)], *accuracy.suspects[:3], *worst]

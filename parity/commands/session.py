@@ -107,7 +107,7 @@ class Run:
             forget_unfinished(self.job)
         used = self.calibration_used(results.targets)
         if unused := [f"--{key}" for key in CALIBRATION if key in self.job.options and key not in used]:
-            results.notes.append(f"not used: {' and '.join(unused)}, since no target was calibrated that way")
+            results.notes.append(f"not used: {' and '.join(unused)}, because Parity calibrated no target that way")
         results.provenance.started = datetime.fromtimestamp(self.started, timezone.utc).isoformat(timespec="seconds")
         results.provenance.seconds = round(time.time() - self.started, 2)
         return results

@@ -129,7 +129,7 @@ class GateSettings(Table, frozen=True):
     multi_label: bool = True
     """These two replace those of [decode] while accuracy is measured."""
     waterfall: bool = False
-    """Cost each stage even if the gate passes."""
+    """Measure each stage's drop even on a pass."""
     engine_only: bool = False
     cache: bool = True
     shard: Count = 32

@@ -47,5 +47,5 @@ OPTIONS = (
 GATE_OPTIONS = (
     Option("baseline", str, "FILE", "Compare the gate's figures with these too. A missing file is an error."),
     Option("update_baseline", bool, "", "Write the baseline, unless the gate fails."),
-    Option("cluster", str, "ADDRESS", "Run the gate's images on this Dask scheduler's workers."),
+    Option("cluster", str, "ADDRESS", "Run the inputs on this Dask scheduler's workers."),
 )

@@ -42,14 +42,14 @@ class PythonCandidate:
         try:
             return {str(key): np.array(to_numpy(x) if hasattr(x, "detach") else x) for key, x in result.items()}
         except ValueError as error:
-            raise InputError(f"{self.label}: what it returned for {sample.path} is no array") from error
+            raise InputError(f"{self.label}: what it returned for {sample.path} is not an array") from error
 
 
 def load_candidate(reference: Reference, pipeline: Pipeline, name: str) -> StageFunction:
     spec = reference.case.candidates[name]
     if name not in reference.job.functions and is_kernel(spec):
         if name == "engine":
-            raise InputError(f"{spec}: a kernel can stand for any stage but the engine")
+            raise InputError(f"{spec}: a kernel can replace any stage except the engine")
         return KernelCandidate(spec, pipeline.stages[name])
     if not callable(function := reference.job.functions.get(name) or load_object(spec)):
         raise InputError(f"{spec} is not a function")

@@ -40,10 +40,12 @@ def judge_parts(parts: Parts, sound: Sequence[Parts], precision: Precision) -> J
         peak = peak_limit(stats, max((one.max_error for one in known), default=0.0), precision)
         if stats.finite_error > limit:
             problems.append(
-                f"error in {name} is {stats.finite_error:.2g} of the signal; {precision} explains {limit:.2g}"
+                f"error in {name} is {stats.finite_error:.2g} of the signal; the limit for {precision} is {limit:.2g}"
             )
         elif stats.max_error > peak:
-            problems.append(f"one value of {name} is off by {stats.max_error:.3g}; {precision} explains {peak:.2g}")
+            problems.append(
+                f"one value of {name} is off by {stats.max_error:.3g}; the limit for {precision} is {peak:.2g}"
+            )
     return Judgement(next(iter(problems), ""), limits)
 
 

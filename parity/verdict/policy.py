@@ -46,14 +46,14 @@ class Policy:
         limit = max(self.max_drop, RUN_LIMIT)
         if estimate.low <= limit or not self.trusts_drop(precision):
             return ""
-        return f"by how its results differ from the reference's, {describe_drop(replace(estimate, limit=limit))}"
+        drop = describe_drop(replace(estimate, limit=limit))
+        return f"the labels do not show it, but its results differ too much from the reference's: {drop}"
 
 
 def describe_drop(drop: Drop) -> str:
     how = "" if drop.measured else "an estimated "
-    return (
-        f"it loses {how}{drop.value:.3f} {drop.metric} ({drop.low:.3f} to {drop.high:.3f}); the limit is {drop.limit:g}"
-    )
+    interval = f"{drop.confidence:.0%} interval {drop.low:.3f} to {drop.high:.3f}"
+    return f"its {drop.metric} drops by {how}{drop.value:.3f} ({interval}); the limit is {drop.limit:g}"
 
 
 def too_few_inputs(drop: Drop) -> str:

@@ -88,3 +88,15 @@ def test_images_are_read_only_a_little_ahead():
     next(results)
     results.close()
     assert len(started) <= 5
+
+
+def test_a_plain_run_on_a_cluster_gives_the_same_drop(tmp_path, monkeypatch):
+    distributed = pytest.importorskip("distributed")
+    loopback = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0", "worker_dashboard_address": "127.0.0.1:0"}
+    given = {"backend": "onnxruntime", "precision": "fp16", "limit": 6, "gate": {"shard": 2}, "out": tmp_path}
+    alone = api.run("unet", **given).targets[0]
+    monkeypatch.setattr("parity.measure.collect.run_here", lambda *_: pytest.fail("an input ran outside the cluster"))
+    with distributed.LocalCluster(n_workers=1, threads_per_worker=1, memory_limit=0, **loopback) as cluster:
+        spread = api.run("unet", cluster=cluster.scheduler_address, **given).targets[0]
+    assert spread.status == "pass"
+    assert (spread.drop, spread.agreement) == (alone.drop, alone.agreement)

@@ -17,6 +17,7 @@ def unknown_cause(span: Sequence[str], evidence: str, likeliest: str | None = No
     )
     fix = f"Dump {' and '.join(span[:-1]) if len(span) < 4 else 'the earlier stages'} too, to narrow it down."
     fix += " If the engine is INT8, FP8 or BF16, say so with --precision." * ("engine" in span)
+    fix += " If the difference is slight, PNG images rule out your JPEG decoder." * ("preprocess" in span)
     return Cause(likeliest or span[-1], "unknown", message, fix)
 
 

@@ -195,13 +195,13 @@ class OutputsCheck:
             return
         if jitter:
             self.notes.append(
-                "its engine's error is no more than a grey level in the input or 10-bit mantissas explain"
+                "its engine's small error is no fault: TF32 rounding, or one grey level in the input, gives as much"
             )
         elif precision not in ("fp32", self.declared):
             halves = all(np.array_equal(a, a.astype(np.float16)) for a in self.inspected[0].actual.values())
             kind = "TF32" if precision == "tf32" else "FP16" if halves else "TF32 or FP16"
             self.precision = precision
-            self.notes.append(f"its engine has the error of {kind}, and was judged as {kind}")
+            self.notes.append(f"its engine's error is typical of {kind}, so it was judged as {kind}")
 
     def _of_results(self) -> str:
         """Where a program's limits are wide, what its inputs show together has to be looked at as well."""

@@ -47,7 +47,9 @@ def check_results(
     target.notes += recorder.metric.remarks(np.concatenate(list(terms.values())))
     if target.drop.value > policy.max_drop and target.precision in _FINE and _hangs_on_ties(recorder, records, policy):
         target.drop = None
-        target.notes.append("it has no drop, since the reference's own results on these inputs hang on tied scores")
+        target.notes.append(
+            "no drop was estimated: the reference has tied scores here, so rounding decides its results"
+        )
         return ResultsProblem(*(at_threshold[0].message, at_threshold[0].fix) if at_threshold else ())
     message = policy.judge_results(target.drop, target.precision, [problem.message for problem in at_threshold])
     return ResultsProblem(message, at_threshold[0].fix if message and at_threshold else "")

@@ -93,7 +93,7 @@ class EngineBlame:
             ours = [finding for finding in ours if finding.layer and finding.evidence["symptom"]]
             if self.graph.precision in QUANTISED:
                 self.target.notes.append(
-                    f"the runtime does worse than its graph, whose results differ by {found.loss:.0%} in replay"
+                    f"the runtime adds error of its own: emulated as written, the file differs by only {found.loss:.0%}"
                 )
                 ours += self._misread_scales()
         layers = {layer for finding in ours for layer in finding.evidence.get("layers", ())}

@@ -105,7 +105,7 @@ class EngineDiagnosis:
         blame.note_form()
         if table and blame.graph and (corrected := table.shifts.corrections()):
             blame.graph = table.shifts.uncorrected(blame.graph)
-            self.target.notes.append(f"other biases in {len(corrected)} of its layers were taken for bias correction")
+            self.target.notes.append(f"{len(corrected)} of its biases have bias correction, which is no fault")
         stage.problem = stage.problem or (blame.screen() if screening else "")
         if not stage.problem and not findings:
             blame.note_costliest(table)
@@ -126,6 +126,6 @@ class EngineDiagnosis:
             fix = (
                 "Run `parity repair`, or deploy at a higher precision."
                 if coarse
-                else "Compare its dumps with `parity diff`."
+                else "Compare its dumps with `parity diff`, to find the first tensor that differs."
             )
         return self.check.findings(self.target.name, self.stage.problem, fix)

@@ -174,7 +174,7 @@ class _DumpChecks:
             seen = seen if check.accepts(seen) else mended
         if check is not self.checks[0] and _skips_its_input(check, seen, expected):
             seen, trace = replace(seen, pipeline=self.reference.pipeline, given=expected), expected
-            note = f"its {last} is the reference's, as if the dump before it were not what went in"
+            note = f"its {last} is right though the dump before it differs; check that you dump the tensor that is used"
             self.program.target.notes += [note] * (note not in self.program.target.notes)
         usable = all_finite(trace[max(trace, key=pipeline.order.index)])
         if pipeline.output(last) == "masks" and "nms" not in self.dumped and "restore" in self.dumped:

@@ -76,7 +76,7 @@ class ProgramEvidence:
         self.target.notes += check.notes
         if isinstance(check, InputCheck) and check.hidden:
             hidden = "; ".join(check.hidden)
-            self.target.notes.append(f"these images cannot reveal {hidden}. `parity probes` writes some that can")
+            self.target.notes.append(f"these images cannot show {hidden}. `parity probes` writes images that can")
         if isinstance(check, OutputsCheck):
             self.target.precision = check.precision
 
