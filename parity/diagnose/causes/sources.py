@@ -74,6 +74,14 @@ def is_jpeg(path: Path) -> bool:
     return path.suffix.lower() in _JPEG
 
 
+def decoded(decoder: Callable[[Sample], Array] | None, sample: Sample) -> Array:
+    """The sample's own image, unless it is a JPEG that this decoder can read."""
+    try:
+        return decoder(sample) if decoder and is_jpeg(sample.path) else sample.image
+    except (OSError, ValueError):  # Pillow refuses a file that is cut short.
+        return sample.image
+
+
 def by_ffmpeg(sample: Sample) -> Array:
     """FFmpeg repeats each colour sample, and rounds down."""
     capture = cv2.VideoCapture(str(sample.path.absolute()), cv2.CAP_FFMPEG)
@@ -95,10 +103,17 @@ def by_repeating(sample: Sample) -> Array:
     return _like(sample, cv2.cvtColor(planes[..., [0, 2, 1]], cv2.COLOR_YCrCb2BGR))
 
 
+def by_fast_transform(sample: Sample) -> Array:
+    """libjpeg-turbo with its fast flags: a coarser inverse DCT, and repeated colour samples."""
+    with Image.open(sample.path) as image:
+        image.decoderconfig = 1, 1  # Its scale, and its draft mode.
+        return _like(sample, np.asarray(image.convert("RGB"))[..., ::-1])
+
+
 def _like(sample: Sample, stored: Array | None) -> Array:
     image = None if stored is None else turned(stored, exif_turn(sample.path))
     return image if image is not None and image.shape == sample.image.shape else sample.image
 
 
-DECODERS = (by_ffmpeg, by_repeating)
+DECODERS = (by_ffmpeg, by_repeating, by_fast_transform)
 """Sound JPEG decoders beside OpenCV's."""

@@ -88,7 +88,7 @@ class Guess:
 
     def tensor(self, stage: Preprocess, sample: Sample) -> Array:
         recipe = self.recipe(stage, sample)
-        picture = recipe.render(self.decoder(sample) if self.decoder and sources.is_jpeg(sample.path) else sample.image)
+        picture = recipe.render(sources.decoded(self.decoder, sample))
         if self.signed:
             levels = recipe.colour.levels(picture)
             picture = recipe.colour.apply(levels - 256 * (levels > 127.5))
