@@ -46,7 +46,7 @@ def read_yolo(
     files = pair_with_images(source, entries, images)
     truths = {name: _read_file(files.get(name), index, classes, masks, keypoints) for name in images}
     bare = len(images) - len(files)
-    notes += [f"no label file for {plural(bare, 'image')}: taken to show nothing"] if bare else []
+    notes += [f"no label file for {plural(bare, 'image')}: treated as having no objects"] if bare else []
     return Labels(str(source), truths, notes)
 
 

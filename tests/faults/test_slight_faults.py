@@ -15,7 +15,7 @@ NOISY = {"sampler": "float", "fp16": True}
 @pytest.mark.parametrize(
     ("name", "stages", "words"),
     [
-        ("scores that are 3% low", ["restore"], "(3.0%), all one way"),
+        ("scores that are 3% low", ["restore"], "(3.0%), all in one direction"),
         ("a pixel to the right", ["restore"], "left +1.0, top +0.0, right +1.0, bottom +0.0"),
         ("a pixel up", ["nms", "restore"], "pads of"),
         ("a pixel too large", ["preprocess", "restore"], "left +0.0, top +0.0, right +1.0, bottom +1.0"),

@@ -111,7 +111,7 @@ def walks(head: Head) -> Iterator[Walk]:
 
     def walk(other: object, do: Callable[[Array], Array]) -> Walk:
         fix = "Index the buffer by the shape that the engine reports, or transpose it first."
-        cause = Cause(Decode.name, "output-layout", f"the {shape} output is walked as {other}", fix)
+        cause = Cause(Decode.name, "output-layout", f"the {shape} output is read as {other}", fix)
         return Way(lambda o: Outputs(o.stage, o.head, [do(a) for a in o.tensors]), (cause,))
 
     if isinstance(head, FunctionHead):
@@ -186,9 +186,9 @@ def _query_scores(head: QueryHead) -> Iterator[tuple[Callable[[Outputs], Array],
         yield lambda o: distribution(logits(o), 1, False), _formula("the class for no object is kept as a class", fix)
         words = "the class for no object is left out before the softmax"
         yield lambda o: distribution(logits(o)[:, :-1], 1, False), _formula(words, fix)
-        yield lambda o: sigmoid(logits(o)[:, :-1]), _formula("a sigmoid stands in for the softmax", fix)
+        yield lambda o: sigmoid(logits(o)[:, :-1]), _formula("a sigmoid is used instead of the softmax", fix)
     else:
-        yield lambda o: distribution(logits(o), 1, False), _formula("a softmax stands in for the sigmoid", fix)
+        yield lambda o: distribution(logits(o), 1, False), _formula("a softmax is used instead of the sigmoid", fix)
     yield lambda o: logits(o)[:, : head.classes], _formula("scores are logits", fix)
 
 

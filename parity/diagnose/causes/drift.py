@@ -114,7 +114,7 @@ class Drift:
             gaps = sign * (got - wanted)
             if any(one_sided(gaps / unit, self.slack.score_drift / unit, self._weights) for unit in (1.0, wanted)):
                 by = f"{np.median(gaps):.2g} ({np.median(gaps / wanted):.1%})"
-                return f"its {len(gaps)} matched scores are {words} than the reference's by {by}, all one way"
+                return f"its {len(gaps)} matched scores are {words} than the reference's by {by}, all in one direction"
         return None
 
     def _of_boxes(self) -> str | None:
@@ -134,7 +134,7 @@ class Drift:
             return None
         usual = np.ma.median(np.ma.masked_invalid(shifts[0]), 0).filled(0).round(1) + 0.0
         edges = ", ".join(f"{edge} {shift:+.1f}" for edge, shift in zip(_EDGES, usual, strict=True))
-        return f"its {len(gain)} matched boxes are off all one way, in pixels: {edges}"
+        return f"its {len(gain)} matched boxes are all off in the same direction, in pixels: {edges}"
 
     def of_objects(self) -> tuple[list[str], str] | None:
         """The same, if objects come or go by more than the noise of the other scores explains."""

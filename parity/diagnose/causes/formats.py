@@ -40,7 +40,7 @@ def _mixed(written: str, read: str) -> Misread:
     def apply(boxes: Array) -> Array:
         return np.hstack(_FORMS[read][1](*_FORMS[written][0](boxes[:, TOP_LEFT], boxes[:, BOTTOM_RIGHT])))
 
-    return Misread(f"boxes given as {written} are taken for {read}", apply)
+    return Misread(f"boxes given as {written} are read as {read}", apply)
 
 
 MISREADS = (

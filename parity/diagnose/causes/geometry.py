@@ -90,7 +90,7 @@ def _of_angles(stage: str) -> Iterator[tuple[_Change, Cause]]:
     fix = "Keep the network's angle: in radians, clockwise in the image, from the x axis to the side that is the width."
     mistakes: dict[str, Callable[[Array], Array]] = {
         "are in degrees": np.degrees,
-        "are taken for degrees and converted to radians": np.radians,
+        "are read as degrees and converted to radians": np.radians,
         "turn anticlockwise": np.negative,
         "are all 0": np.zeros_like,
         "are a quarter turn off, without width and height swapped": lambda angles: angles + np.pi / 2,

@@ -57,7 +57,7 @@ def _unwrapped(stage: Preprocess, picture: Array) -> Iterator[tuple[Array, Cause
     levels = colour.levels(picture)
     turns = np.floor((levels + 0.5) / 256)
     if np.abs(turns).max() == 1 and not (turns.min() < 0 < turns.max()):
-        words = "pixels pass through a signed byte" if turns.min() < 0 else "the mean is taken from unsigned bytes"
+        words = "pixels pass through a signed byte" if turns.min() < 0 else "the mean is subtracted from unsigned bytes"
         yield colour.apply(levels - 256 * turns), wrap_cause(words)
 
 

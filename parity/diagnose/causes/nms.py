@@ -43,7 +43,7 @@ from parity.stages.boxes import SCORE_TOLERANCE
 from parity.stages.nms import IOU_TOLERANCE, Nms
 
 _MOST_KEPT = 3000
-_AS_RECT = "corners are taken for left, top and size"
+_AS_RECT = "corners are read as left, top and size"
 _EXACT = 3e-5
 """Scores that agree this well came from the same input in FP32."""
 
@@ -333,7 +333,7 @@ def _with_lookalike(rules: list[Rule]) -> list[Rule]:
 
 
 def _score_cause(stage: str, weakest: float, wanted: float | None) -> Cause:
-    expects = "no score is to be filtered here" if wanted is None else f"the threshold should be {wanted:g}"
+    expects = "this stage should not filter by score" if wanted is None else f"the threshold should be {wanted:g}"
     fix = "Filter by score in decode alone." if wanted is None else f"Keep scores above {wanted:g}"
     fix += "" if wanted is None else ", or set score_threshold under [decode] to yours."
     message = f"scores are kept down to {weakest:.3f}, where {expects}"

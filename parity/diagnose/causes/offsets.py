@@ -34,7 +34,7 @@ def _as_rect(rows: Array) -> Array:
 def mistakes() -> Iterator[tuple[str, Callable[[Array], Array], float]]:
     """What is wrong, the boxes that NMS then compares whatever their class, and the odds against right code."""
     yield "is added to widths and heights too", lambda rows: moved(rows, STEPS[0], (1, 2)), 0.02
-    yield "is added to corners that are then taken for left, top and size", _as_rect, 0.005
+    yield "is added to corners that are then read as left, top and size", _as_rect, 0.005
     yield "is added to the top left corner alone", lambda rows: moved(rows, STEPS[0], (1, 0)), 0.003
     for step in STEPS:
         words = "is added in FP16, which rounds the boxes or overflows"

@@ -40,14 +40,14 @@ def _of_classes(stage: TopFive) -> Iterator[_Replay]:
     ):
         yield as_given, change, Cause(stage.name, "double-sigmoid", f"a {words} is applied to probabilities", fix)
     yield as_given, np.asarray, Cause(stage.name, "decode-formula", "scores are logits, not probabilities", fix)
-    yield as_given, sigmoid, Cause(stage.name, "decode-formula", "a sigmoid stands in for the softmax", fix)
+    yield as_given, sigmoid, Cause(stage.name, "decode-formula", "a sigmoid is used instead of the softmax", fix)
 
 
 def _of_pixels(stage: Stage) -> Iterator[_Replay]:
     if not isinstance(stage, PixelClasses):
         return
     order = (0, 2, 3, 1) if stage.axis == 1 else (0, 3, 1, 2)
-    message = f"the {list(stage.shape)} output is walked with its classes {'last' if stage.axis == 1 else 'first'}"
+    message = f"the {list(stage.shape)} output is read with its classes {'last' if stage.axis == 1 else 'first'}"
     cause = Cause(stage.name, "output-layout", message, "Index the buffer by the shape that the engine reports.")
     yield stage, lambda x: x.reshape([x.shape[i] for i in order]).transpose(np.argsort(order)), cause
     if stage.probabilities:

@@ -60,7 +60,7 @@ class InputCheck(CauseCheck):
         if not self.recipe and (mixup := find_mixup(first(expected), first(actual))) and mixup.kind == "dtype":
             causes = [dtype_cause(self.stage.name, mixup.description)]
         if self.recipe and self.recipe.other_decoder and not causes:
-            self.notes = ["its JPEG decoder is another than OpenCV's, which is no fault"]
+            self.notes = ["its JPEG decoder is not OpenCV's, which is no fault"]
             return replace(comparison, problem=None, summary=f"{comparison.summary}, as another JPEG decoder is")
         self._known, self._causes = self.recipe or self._known, distinct([*self._causes, *causes])
         self._unexplained += [] if causes else [sample.name]

@@ -106,11 +106,9 @@ class RowsCheck(CauseCheck):
 
     def _unseen(self) -> str:
         """What a pass on these boxes does not rule out."""
-        shift = "scores that are all 3% off, or boxes that are all a pixel off"
+        shift, more = "a 3% error in all scores, or a one-pixel error in all boxes", "dump preprocess and engine too"
         if self.slack is COARSE:
-            hidden = f"under its precision's noise, {shift}, would pass"
-        elif self._drift.matched < _ENOUGH_BOXES:
-            hidden = f"on only {self._drift.matched} boxes, {shift}, may pass ({_ENOUGH_BOXES} boxes show them)"
-        else:
-            hidden = "a fault that only scatters the boxes a little may pass for noise"
-        return f"its engine's outputs were not dumped: {hidden}; dump preprocess and engine to rule that out"
+            return f"at this precision, noise can hide {shift}; {more}"
+        if (count := self._drift.matched) < _ENOUGH_BOXES:
+            return f"it takes {_ENOUGH_BOXES} boxes to show {shift}, and there are {count}; give more images, or {more}"
+        return f"a fault that only scatters the boxes a little can pass for noise; {more}"
