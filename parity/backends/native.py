@@ -50,7 +50,7 @@ def loading(path: Path | str, product: str) -> Iterator[None]:
             yield
         except (RuntimeError, ValueError, MemoryError) as error:
             printed.seek(0)
-            reason = own_words(f"{error} {printed.read(4096).decode(errors='replace')}")
+            reason = own_words("\n".join([str(error), printed.read(4096).decode(errors="replace")]))
             raise InputError(f"{path}: {product} cannot load it: {reason}") from error
         finally:
             os.dup2(screen, 2)

@@ -65,7 +65,7 @@ class OnnxRuntime(ProgramBackend):
 
     def engine(self, source: Source, precision: Precision) -> Engine:
         if precision == "tf32" and not self._cuda:
-            raise UnsupportedError("TF32 needs the CUDA provider: install onnxruntime-gpu on a machine with a GPU")
+            raise UnsupportedError("TF32 needs the CUDA provider; see `python -m parity.install gpu`")
         return OnnxRuntimeEngine(source.graph_at(precision), precision, self._cuda, self.case.onnxruntime)
 
 
@@ -101,7 +101,7 @@ class OnnxRuntimeEngine(Engine):
     def notes(self) -> tuple[str, ...]:  # type: ignore[override]
         notes = []
         if self.emulated:
-            notes.append("emulated: the CPU provider has no half arithmetic, so each tensor is rounded by a cast")
+            notes.append("emulated: the CPU provider cannot compute in 16 bits, so Parity rounds each tensor")
         if self._lowered:
             notes.append("layers are read from an equivalent Q/DQ graph; the verdict is on the file itself")
         if not self._cpu and (left := Counter(self._session.left_to_cpu().values())):
@@ -109,8 +109,8 @@ class OnnxRuntimeEngine(Engine):
             notes.append(f"{left.total()} nodes ran on the CPU, and not on the chosen provider ({listed})")
         if (count := self._may_saturate()) and not _cpu_saturates():
             notes.append(
-                f"{count} of its layers can saturate on an x86 CPU without VNNI, though not on this CPU: check it on "
-                f"the CPU that will run it, set {_EXACT_KERNELS}=1 there, or quantise with reduce_range"
+                f"this file can lose more accuracy on an x86 CPU without VNNI, where {count} of its layers can "
+                f"saturate. For such a CPU, set {_EXACT_KERNELS}=1 or quantise with reduce_range"
             )
         return tuple(notes)
 

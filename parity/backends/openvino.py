@@ -299,7 +299,7 @@ class OnnxEngine(OpenVinoEngine):
 
     def _remedies(self) -> Iterator[tuple[Any, dict[str, str], RuntimeFault]]:
         if (unsigned := with_unsigned_activations(self.graph)) is not self.graph:
-            message = "OpenVINO computes this graph's signed activations wrongly, and the same values as UINT8 rightly"
+            message = "OpenVINO gives wrong results for this graph's INT8 activations, and right ones if they are UINT8"
             yield _from_onnx(unsigned), {}, RuntimeFault(message, "Quantise the activations to UINT8.")
         yield from super()._remedies()
 

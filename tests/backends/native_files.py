@@ -79,7 +79,7 @@ def quantise_ncnn(source, path, inputs):
 
 def planted(source, folder, place, weights=None, scale=None):
     """A copy with a fault at the convolution in this place: its `weights` changed by a function, or the `scale`
-    of an activation next to it multiplied. Returns the copy, and the convolution's name."""
+    of an activation next to it multiplied. Returns the copy, and the name of the layer that has the fault."""
     folder.mkdir(parents=True, exist_ok=True)
     kind = Artifact.of(Case(family="custom", deployed=str(source))).format
     return {"openvino": _in_openvino, "litert": _in_litert, "ncnn": _in_ncnn}[kind](
@@ -107,11 +107,13 @@ def _in_ncnn(source, folder, place, weights, scale):
 def _in_litert(source, folder, place, weights, scale):
     from ai_edge_litert import schema_py_generated as schema
 
-    operator = [one for one in TfliteFile.read(source).operators if one.kind == "CONV_2D"][place]
+    operators = TfliteFile.read(source).operators
+    operator = [one for one in operators if one.kind == "CONV_2D"][place]
+    widened = {one.outputs[0]: one.inputs[0] for one in operators if one.kind == "DEQUANTIZE"}
     content = bytearray(source.read_bytes())
     model = schema.Model.GetRootAs(content)
     if weights:
-        old = operator.inputs[1].data
+        old = widened.get(operator.inputs[1], operator.inputs[1]).data
         start = content.index(old.tobytes())
         content[start : start + old.nbytes] = _changed(old, weights).tobytes()
     else:
@@ -125,7 +127,7 @@ def _in_openvino(source, folder, place, weights, scale):
     from openvino import opset13 as ops
 
     model = openvino.Core().read_model(IrFile.read(source).xml)
-    node = convolution = [one for one in model.get_ordered_ops() if one.get_type_name() == "Convolution"][place]
+    node = faulty = [one for one in model.get_ordered_ops() if one.get_type_name() == "Convolution"][place]
     if weights:
         port = node.input(1)
         while (stored := port.get_source_output().get_node()).get_type_name() != "Constant":
@@ -134,12 +136,13 @@ def _in_openvino(source, folder, place, weights, scale):
     else:
         while node.get_type_name() != "FakeQuantize":
             node = node.input_value(0).get_node()
+        faulty = node.input_value(0).get_node()
         for port in node.inputs()[1:]:
             port.replace_source_output(
                 ops.constant(port.get_source_output().get_node().data * np.float32(scale)).output(0)
             )
     openvino.save_model(model, folder / "model.xml", compress_to_fp16=False)
-    return folder / "model.xml", convolution.get_friendly_name()
+    return folder / "model.xml", faulty.get_friendly_name()
 
 
 class TfliteWriter:

@@ -137,7 +137,8 @@ class _Translator:
             return value.name
         if (tensor, order) not in self.transposed:
             perm = [value.order.index(axis) for axis in order]
-            x = self.builder.add("Transpose", [value.name], f"{self.name}/Transpose", perm=perm)
+            name = tensor.name if tensor in self.file.inputs else f"{self.name}/Transpose"
+            x = self.builder.add("Transpose", [value.name], name, perm=perm)
             self.transposed[tensor, order] = x
             self.show(x, tensor, order)
         return self.transposed[tensor, order]

@@ -145,6 +145,7 @@ class _Translator:
     def bias(self, axis: int) -> Constant | None:
         """The constant of an Add that alone reads this layer. That Add's output then stands for the layer's."""
         readers = [target.get_node() for target in self.node.output(0).get_target_inputs()]
+        readers = [reader for reader in readers if reader.get_type_name() != "ShapeOf"]
         if [reader.get_type_name() for reader in readers] != ["Add"]:
             return None
         others = [port for port in readers[0].input_values() if _id(port)[0] not in self.active]

@@ -70,9 +70,16 @@ def _settings(metadata: Any) -> dict[str, Any]:
     found: dict[str, Any] = {}
     if isinstance(names := metadata.get("names"), dict) and names:
         found["names"] = [str(name) for name in names.values()]
-    if isinstance(size := metadata.get("imgsz"), list) and [type(side) for side in size] == [int, int]:
-        found["imgsz"] = size
-    return found
+    if _is_pair(metadata.get("imgsz")):
+        found["imgsz"] = metadata["imgsz"]
+    decode = {"keypoints": metadata["kpt_shape"]} if _is_pair(metadata.get("kpt_shape")) else {}
+    if isinstance(metadata.get("end2end"), bool):
+        decode["nms_free"] = metadata["end2end"]
+    return found | ({"decode": decode} if decode else {})
+
+
+def _is_pair(value: Any) -> bool:
+    return isinstance(value, list) and len(value) == 2 and all(isinstance(size, int) and size > 0 for size in value)
 
 
 def image_size(shape: tuple[int | None, ...]) -> dict[str, Any]:
