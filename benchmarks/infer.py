@@ -114,7 +114,9 @@ def trial(reference: Reference, case: str, seed: int) -> dict[str, Any] | None:
         "first": bool(planted and (best := [s for s in told.suspects if s.layers]) and planted.layer in best[0].layers),
         "precision": inferred and inferred.precision,
         "seconds": round(seconds, 1),
-        "suspects": [(s.layers[:3], s.kind, *np.round([s.explained, s.reach, s.extent], 3)) for s in told.suspects],
+        "suspects": [
+            (s.layers[:3], s.kind, *np.round([s.explained, s.reach, s.extent, s.noise], 3)) for s in told.suspects
+        ],
     }
 
 

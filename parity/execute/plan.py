@@ -60,6 +60,8 @@ def _built(backend: Backend, job: Job, asked: bool) -> list[TargetPlan]:
     if reason:
         return [TargetPlan(backend.name, backend.name, stages=stages, required=asked, unavailable=reason)]
     precisions = [p for p in dict.fromkeys(wanted or backend.default_precisions()) if p in backend.precisions]
+    if not wanted and job.generates_inputs:  # They cannot judge a quantised model.
+        precisions = [p for p in precisions if p not in QUANTISED]
     return [TargetPlan(f"{backend.name}-{p}", backend.name, p, stages, asked) for p in precisions]
 
 

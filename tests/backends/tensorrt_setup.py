@@ -59,14 +59,14 @@ def build_with_mocks(recipe):
         mock.patch.object(torch, "tensor", lambda array, device: torch.from_numpy(array)),
     ):
         assert recipe.build() == b"plan"
-    profile.set_shape.assert_called_once()
-    (bits,) = builder.create_network.call_args.args
+    profile.set_shape.assert_called_with("x", (1, 4), (2, 4), (3, 4))
+    bits = builder.create_network.call_args.kwargs["flags"]
     creation = trt.NetworkDefinitionCreationFlag.__members__
-    cleared = {call.args[0].name for call in config.clear_flag.call_args_list}
+    flags = {call.args[0].name: call[0] for call in config.method_calls if call[0] in ("set_flag", "clear_flag")}
     calibrator = getattr(config, "int8_calibrator", None)
     return {
         "strong": "STRONGLY_TYPED" in creation and bool(bits >> int(creation["STRONGLY_TYPED"]) & 1),
-        "flags": sorted({call.args[0].name for call in config.set_flag.call_args_list} - cleared),
+        "flags": sorted(name for name, last in flags.items() if last == "set_flag"),
         "pinned": isinstance(getattr(layer, "precision", None), trt.DataType),
         "calibrator": None if isinstance(calibrator, mock.Mock | None) else calibrator.get_algorithm().name,
     }

@@ -137,7 +137,7 @@ def test_a_planted_layer_is_named(reference, fault, precision):
 
 def test_sound_int8_gets_no_finding(reference):
     told = explained(reference, quantised(reference))
-    assert (told.precision, told.findings) == ("int8", []) and "not calibrated by entropy" in told.notes[-1]
+    assert (told.precision, told.findings) == ("int8", []) and "no clipping by calibration" in told.notes[-1]
 
 
 def test_faults_in_many_layers_name_none(reference):

@@ -45,7 +45,7 @@ def without_bias(graph):
 @pytest.mark.parametrize("precision", ["fp32", "fp16", "int8"])
 def test_a_wrong_kernel_comes_down_to_its_node_with_the_real_inputs(reduced, precision):
     found = reduced(without_bias, precision)
-    assert (found.nodes, found.builds) == (("c3",), 3)
+    assert (found.nodes, found.builds) == (("c3",), 2)
     onnx.checker.check_model(found.folder / "model.onnx", full_check=True)
     graph, inputs, expected = (
         Graph.load(found.folder / "model.onnx"),

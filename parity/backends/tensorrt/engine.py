@@ -85,7 +85,10 @@ class BuiltEngine(_LoadedEngine):
                 changed = self._changes_the_error(marked, feeds)
                 chosen.append(FusedProbe(self._recipe, wanted) if changed else marked)
                 if changed:
-                    self.notes += ("undoing fusion changed its error, so only tensors between fused layers were read",)
+                    self.notes += (
+                        "reading every layer would stop fusion and change the results, so only the tensors between "
+                        "fused layers were read",
+                    )
             return chosen[0](feeds)
 
         return read

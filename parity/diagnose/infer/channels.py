@@ -112,7 +112,7 @@ class ChannelFit:
         values, total = values.detach().requires_grad_(), 0.0
         for trial in self.trials.fitting:
             with torch.enable_grad():
-                left = (trial.vector(self.patches(values)) - trial.residual.engine).square().sum()
+                left = trial.residual.left(trial.vector(self.patches(values))).square().sum()
                 left = left / max(trial.energy, 1e-30) / len(self.trials.fitting)
                 # In proportion to what is left, so that it holds back only a fit to noise.
                 left = left * (1 + _RIDGE * (values.square() + 0.01).sqrt().sub(0.1).sum())

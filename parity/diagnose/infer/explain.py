@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
 import numpy as np
-import torch
 
 from parity.core.case import QUANTISED, Precision
 from parity.core.errors import ParityError, one_line
@@ -13,7 +12,7 @@ from parity.core.results import Agreement, Finding
 from parity.core.tensors import Tensors, all_finite, as_floats, to_numpy
 from parity.core.words import plural
 from parity.diagnose.infer import locate
-from parity.diagnose.infer.network import Network, Patches
+from parity.diagnose.infer.network import Network, Patches, fitting
 from parity.diagnose.infer.observed import Observed
 from parity.diagnose.infer.overflow import nonfinite_overlap, overflow
 from parity.diagnose.infer.precision import BY_CHANNEL, Rounding, precision_of
@@ -27,9 +26,9 @@ from parity.graph.session import Session
 from parity.io.calibration_cache import CalibrationCache
 from parity.models.reference import Reference
 
-_LEAST_RECIPE = 0.3
-_LEAST_UNPROVEN_RECIPE = 0.6
-"""Where nothing else shows that the engine is quantised."""
+_LEAST_RECIPE = 0.5
+_LEAST_CLIPPING = 0.2
+"""In an engine that is known to be quantised. Its ranges can only be guessed, and no sound engine clips like them."""
 _LEAST_FILE = 0.5
 
 
@@ -56,7 +55,7 @@ def explain_outputs(
     told = Explanation(precision)
     try:
         announce("fitting faults to the engine's outputs")
-        with torch.inference_mode(False), torch.no_grad():
+        with fitting():
             _Inquiry(reference, observations, target, graph, cache, told).run()
     except ParityError as error:
         told.notes.append(f"no layer could be inferred from its outputs: {one_line(error)}")
@@ -105,6 +104,8 @@ class _Inquiry:
             found = [trials.confirmed(suspect) for suspect in recipes.one_scale()]
         if quantised and rounding and rounding.by_channel:
             recipes.round_weights(rounding)
+        if told.precision == "int8":
+            recipes.allow_for_rounding()
         if told.precision in (None, "int8"):
             found += [trials.confirmed(trials.refined(suspect, 3)) for suspect in recipes.suspects(self.cache)]
         recipe = _best_recipe(found)
@@ -112,7 +113,9 @@ class _Inquiry:
         ranked = locate.by_promise([*ranked, *([trials.confirmed(overflowing)] if overflowing else [])])
         told.suspects = locate.by_promise([*found, *ranked])
         located = locate.decide(self.network, ranked)
-        if recipe and recipe.explained < (_LEAST_RECIPE if quantised else _LEAST_UNPROVEN_RECIPE):
+        if recipe and recipe.explained < (
+            _LEAST_CLIPPING if quantised and recipe.cause == "clipping" else _LEAST_RECIPE
+        ):
             recipe = None
         if located and not (recipe and _outweighs(recipe, located.suspect)):
             self._report(located.suspect, located.span, self._basis(trials, located.suspect))
@@ -192,7 +195,7 @@ class _Inquiry:
             return note
         loss, sound = self._losses(trials, recipes.sound())
         return (
-            f"{note}, so it was not calibrated by entropy; its {self.reference.pipeline.unit} differ by {loss:.1%} "
+            f"{note}, and it shows no clipping by calibration; its {self.reference.pipeline.unit} differ by {loss:.1%} "
             f"on these inputs, and by {sound:.1%} in an emulation of min-max calibration"
         )
 

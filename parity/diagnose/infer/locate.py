@@ -11,15 +11,19 @@ from parity.diagnose.infer.trials import Suspect, Trials, alignment, promise
 
 CERTAIN = 0.97
 """A fault with at most one setting that explains this much needs no rivals from the fit."""
-LEAST = 0.25
-LEAST_FITTED = 0.5
-"""A fit by channel explains up to about 0.4 of any error, sound INT8's too."""
-MARGIN = 0.12
+LEAST, LEAST_FITTED = 0.25, 0.4
+"""Of the error within reach, for a simple fault and for a fit by channel."""
+MOST, MOST_FITTED = 0.7, 0.55
+"""Of the part of it that is no rounding noise. A wrong layer can imitate about half of what the right one does."""
+MARGIN = 0.2
 """A rival is ruled out if the best explains this share of what the rival leaves."""
-WIDEST_SPAN = 4
+WIDEST_SPAN = 3
 
+_FAR_FROM_LINEAR = ("missing", "leaky", "ReLU")
+"""These can wreck a network, and then a gradient says nothing of them."""
 _GATHERING = 3.0
 """How many times denser the error is in a branch than elsewhere."""
+_NOISE_MARGIN = 1.5
 _SHORTLIST, _FINALISTS = 30, 5
 _RACE = ((12, 3), (5, 8), (3, 16))
 """How many fits go on, and to how many passes."""
@@ -38,7 +42,9 @@ def rank_layers(trials: Trials, to_beat: float = 0.0) -> list[Suspect]:
     fits = {name: ChannelFit(trials, name) for name in network.layers}
     simple = screen(trials, simple_faults(trials), list(fits.values()))
     found = _best_of(trials, _distinct(simple)[:_SHORTLIST])
-    if max((suspect.explained for suspect in found), default=0) < CERTAIN and to_beat < CERTAIN:
+    if not _settled(found, to_beat):
+        found += _best_of(trials, [s for s in _distinct(simple)[_SHORTLIST:] if s.kind in _FAR_FROM_LINEAR], 3, found)
+    if not _settled(found, to_beat):
         found += _race(network, {name: fit for name, fit in fits.items() if fit.usable}, found)
     # A simple fault far from linear can slip through the screen, but its look-alikes lie beside it.
     tried = {(suspect.layers, suspect.kind) for suspect in found}
@@ -49,6 +55,10 @@ def rank_layers(trials: Trials, to_beat: float = 0.0) -> list[Suspect]:
             for cause in dict.fromkeys(suspect.cause for suspect in there):
                 found += _best_of(trials, [suspect for suspect in there if suspect.cause == cause], 1, found)
     return by_promise(found)
+
+
+def _settled(found: Sequence[Suspect], to_beat: float) -> bool:
+    return max([to_beat, *(suspect.explained for suspect in found)]) >= CERTAIN
 
 
 def by_promise(suspects: Iterable[Suspect]) -> list[Suspect]:
@@ -120,5 +130,12 @@ def decide(network: Network, ranked: Sequence[Suspect]) -> Located | None:
 def _convinces(suspect: Suspect) -> bool:
     """A branch can imitate a fault before it, so it is a suspect only if the error gathers there."""
     gathers = suspect.reach * (1 - suspect.extent) >= _GATHERING * suspect.extent * (1 - suspect.reach)
-    least = LEAST_FITTED if suspect.kind == "channels" else LEAST
-    return suspect.explained_there >= least and (suspect.reach > 0.9 or gathers)
+    fitted = suspect.kind == "channels"
+    least, most = (LEAST_FITTED, MOST_FITTED) if fitted else (LEAST, MOST)
+    return (
+        suspect.explained_there >= least
+        and suspect.explained >= most * (suspect.reach - _NOISE_MARGIN * suspect.noise)
+        # Other weights can take up a part of INT8's own bias.
+        and (suspect.cause != "weights" or suspect.explained >= _NOISE_MARGIN * suspect.noise)
+        and (suspect.reach > 0.9 or gathers)
+    )

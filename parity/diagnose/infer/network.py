@@ -1,6 +1,7 @@
 """The reference's graph in PyTorch, with weights that can be swapped and runs that start from the middle."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from functools import cache, cached_property
 from itertools import combinations
 
@@ -19,6 +20,13 @@ Patches = Mapping[str, Function]
 
 _MOST_SOURCES = 3
 """Of a layer behind a Concat or a chain of residual sums."""
+
+
+@contextmanager
+def fitting() -> Iterator[None]:
+    """Gradients only where they are asked for, and on this thread, which has the CUDA context."""
+    with torch.inference_mode(False), torch.no_grad(), torch.autograd.set_multithreading_enabled(False):
+        yield
 
 
 class Network:

@@ -15,7 +15,7 @@ from torch import Tensor
 from parity.core.case import QUANTISED, Precision
 from parity.core.errors import ParityError
 from parity.core.tensors import Array, all_finite
-from parity.diagnose.infer.network import Network
+from parity.diagnose.infer.network import Network, fitting
 from parity.diagnose.infer.observed import Observed
 from parity.diagnose.infer.residual import Residual, inverse_root
 from parity.diagnose.infer.roughness import Rerun, rough_precision
@@ -103,7 +103,7 @@ def infer_precision(
     precision of an engine whose weights were rounded in a way of their own.
     """
     try:
-        with torch.inference_mode(False), torch.no_grad():
+        with fitting():
             network = Network(reference.graph)
             found = precision_of(network, observations)
             return found or (_by_roughness(network, observations[:2], rerun) if rerun else None)
@@ -121,8 +121,8 @@ def _by_roughness(network: Network, observations: Sequence[Observed], rerun: Rer
         return None
     precision, share = min(found)  # BF16 comes first, and has the tighter limits.
     note = (
-        f"its precision was inferred as {precision.upper()}: {share:.0%} of its error changes when the input moves by "
-        "one grey level, as rounding noise of that size does and a wrong layer does not"
+        f"its precision was inferred as {precision.upper()}, because its error behaves like rounding noise: "
+        f"{share:.0%} of it changes when the input changes slightly. Give --precision if that is wrong"
     )
     return InferredPrecision(precision, note)
 
@@ -160,11 +160,8 @@ def _proven(network: Network, weights: dict[str, Tensor]) -> InferredPrecision |
     if not (proven := [rounding for rounding, score in scores.items() if score >= SIGNIFICANT]):
         return None
     best = max(proven, key=lambda rounding: (rounding.precision in QUANTISED, scores[rounding]))
-    note = (
-        f"its precision was inferred as {best.precision.upper()}: its error carries the pattern of weights rounded "
-        f"to {best.words} ({scores[best]:.1f} standard deviations; {SIGNIFICANT:.0f} are needed)"
-    )
-    return InferredPrecision(best.precision, note, best)
+    note = f"its precision was inferred as {best.precision.upper()}: its error matches that of weights rounded to "
+    return InferredPrecision(best.precision, note + best.words, best)
 
 
 def rounding_scores(network: Network, weights: dict[str, Tensor]) -> dict[Rounding, float]:

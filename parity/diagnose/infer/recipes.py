@@ -20,6 +20,9 @@ from parity.models.reference import Reference
 from parity.stages.preprocess import Preprocess
 
 _CALIBRATION_INPUTS = 8
+_COARSE_TENSORS = 4
+_WIDENED = (0.75, 1.0, 1.35, 1.8)
+"""Other calibration inputs, and more of them, give other ranges."""
 _MIN_MAX = "Calibrate with min-max (IInt8MinMaxCalibrator, or ModelOpt's `max`), and delete the old calibration cache."
 _METHODS: dict[Calibrator, str] = {"entropy": "entropy", "percentile": f"the {PERCENTILE} percentile"}
 _NORMALISATIONS = {
@@ -76,16 +79,42 @@ class Recipes:
     def _peaks(self, tensors: Iterable[str]) -> dict[str, float]:
         return {name: max(float(t.tensors[name].abs().max()) for t in self.trials.all) for name in tensors}
 
-    def sound(self) -> Patches:
-        """Min-max calibration on typical inputs, and a scale for each channel of the weights."""
+    @cached_property
+    def _min_max(self) -> dict[str, float]:
         ranges, seen = self._ranges("minmax"), self._peaks(self._inputs)
-        inputs = quantised(self.network, self.layers, {name: max(ranges[name], seen[name]) for name in ranges})
+        return {name: max(ranges[name], seen[name]) for name in ranges}
+
+    def sound(self, widened: float = 1) -> Patches:
+        """Min-max calibration on typical inputs, and a scale for each channel of the weights."""
+        inputs = quantised(self.network, self.layers, {name: limit * widened for name, limit in self._min_max.items()})
 
         def layer(name: str, weight: Tensor, *given: Tensor) -> Tensor:
             slot = self.network.slot(name)
             return inputs[name](*given[:slot], weight, *given[slot + 1 :])
 
         return {name: partial(layer, name, weight) for name, weight in self._rounded(BY_CHANNEL).items()}
+
+    def allow_for_rounding(self) -> None:
+        """Sound INT8 is biased too: values near zero, such as all of SiLU's negative ones, round the same way.
+
+        A fit by channel would take that for a fault. It hangs on the engine's ranges, so several are allowed for.
+        """
+        ranges, tensors = self._min_max, self.trials.all[0].tensors
+
+        def coarseness(name: str) -> float:
+            return float((_near_zero(x := tensors[name], ranges[name]) - x).mean().abs() / x.std().clamp(min=1e-30))
+
+        coarsest = sorted(ranges, key=coarseness, reverse=True)[:_COARSE_TENSORS]
+        groups = [[name] for name in coarsest] + [[name for name in ranges if name not in coarsest]]
+        biases = [
+            on_inputs(self.network, readers, {name: ranges[name] * widened for name in group}, _near_zero)
+            for group in groups
+            if (readers := [name for name in self.layers if self.network.layers[name].activation in group])
+            for widened in _WIDENED
+        ]
+        sound = self.sound(1.15)
+        for trial in self.trials.all:
+            trial.expect(biases, sound)
 
     def suspects(self, cache: CalibrationCache | None) -> Iterator[Suspect]:
         yield from self._calibrators()
@@ -162,6 +191,13 @@ class Recipes:
 
 
 _MOVES = ("Concat", "Reshape", "Transpose", "Split", "Slice", "Flatten", "Squeeze", "Unsqueeze", "Identity")
+
+
+def _near_zero(x: Tensor, limit: float) -> Tensor:
+    """Rounded only within a step or two of zero. Further out, another range would round in another way."""
+    step = max(limit, 1e-30) / STEPS
+    codes = torch.round(x / step)
+    return torch.where(codes.abs() <= 1, codes * step, x)
 
 
 def _to_step(function: Function, step: float, *given: Tensor) -> Tensor:

@@ -42,10 +42,23 @@ class Residual:
             and all(other[index].shape == output.shape for other in (given, marked, *noisy))
         }
         self.engine, self.start = self.vector(given), self.vector(exact)
+        self._ignored: Tensor | None = None
 
     @property
     def error(self) -> Tensor:
-        return self.engine - self.start
+        return self.left(self.start)
+
+    def left(self, vector: Tensor) -> Tensor:
+        """What a run with this vector leaves unexplained."""
+        return self.counted(self.engine - vector)
+
+    def counted(self, change: Tensor) -> Tensor:
+        return change if self._ignored is None else change - (self._ignored @ change) @ self._ignored
+
+    def ignore(self, changes: Sequence[Tensor]) -> None:
+        """From now on, no mixture of these counts as an error."""
+        rows = torch.nn.functional.normalize(torch.stack(list(changes)))
+        self._ignored = inverse_root(rows.double() @ rows.double().T, 1e-4).float() @ rows
 
     def vector(self, outputs: Sequence[Tensor]) -> Tensor:
         parts = [scale(outputs[index]).flatten() for index, scale in self._scales.items()]

@@ -40,6 +40,9 @@ class Suspect:
     extent: float = 1.0
     """The share of the output values that it can change."""
 
+    noise: float = 0.0
+    """The share of the energy that sound rounding would put into those outputs."""
+
     @property
     def explained_there(self) -> float:
         return self.explained / max(self.reach, 1e-6)
@@ -51,6 +54,8 @@ class Trial:
     def __init__(self, residual: Residual) -> None:
         self.residual, self.network = residual, residual.network
         self.energy = float(residual.error.square().sum())
+        self.noise = torch.zeros_like(residual.start)
+        """The error of a sound engine, where that is more than a float engine's."""
 
     @cached_property
     def tensors(self) -> dict[str, Tensor]:
@@ -58,6 +63,15 @@ class Trial:
 
     def vector(self, patches: Patches) -> Tensor:
         return self.residual.vector(self.network.rerun(self.tensors, patches))
+
+    def expect(self, biases: Sequence[Patches], sound: Patches) -> None:
+        """`biases` are errors that any sound engine has some mixture of, and `sound` is one such engine."""
+        residual = self.residual
+        residual.ignore([self.vector(patches) - residual.start for patches in biases])
+        self.energy, self.noise = (
+            float(residual.error.square().sum()),
+            residual.counted(self.vector(sound) - residual.start),
+        )
 
     def restart(self) -> None:
         """After the network's weights have changed."""
@@ -82,7 +96,9 @@ class Trials:
         vectors = [trial.vector(patches) for trial in self.confirming]
         changed = torch.cat([vector != t.residual.start for t, vector in zip(self.confirming, vectors, strict=True)])
         share, within = explained(self.confirming, vectors), reach(self.confirming, vectors)
-        return replace(suspect, explained=share, reach=within, extent=float(changed.float().mean()))
+        noise = torch.cat([trial.noise for trial in self.confirming])[changed].square().sum()
+        noise /= max(sum(trial.energy for trial in self.confirming), 1e-30)
+        return replace(suspect, explained=share, reach=within, extent=float(changed.float().mean()), noise=float(noise))
 
     def refined(self, suspect: Suspect, rounds: int = 6) -> Suspect:
         """With the `value` that fits best, by the secant form of Gauss-Newton."""
@@ -92,7 +108,7 @@ class Trials:
 
         def left(value: float) -> tuple[float, float, Tensor]:
             patches = suspect.patches(value)
-            rest = torch.cat([(t.residual.engine - t.vector(patches)) / max(t.energy, 1e-30) ** 0.5 for t in trials])
+            rest = torch.cat([t.residual.left(t.vector(patches)) / max(t.energy, 1e-30) ** 0.5 for t in trials])
             return float(rest.square().sum()), value, rest
 
         tried = [min(map(left, {suspect.value, *suspect.starts}), key=lambda one: one[0])]
@@ -109,7 +125,7 @@ class Trials:
 
 def explained(trials: Sequence[Trial], vectors: Sequence[Tensor]) -> float:
     """1 if `vectors` are the engine's own, and 0 or less if they are no nearer to it than the reference's."""
-    left = sum(float((t.residual.engine - v).square().sum()) for t, v in zip(trials, vectors, strict=True))
+    left = sum(float(t.residual.left(v).square().sum()) for t, v in zip(trials, vectors, strict=True))
     return 1 - left / total if (total := sum(trial.energy for trial in trials)) else 0.0
 
 
@@ -121,8 +137,8 @@ def reach(trials: Sequence[Trial], vectors: Sequence[Tensor]) -> float:
 
 def alignment(trial: Trial, patches: Patches) -> float:
     """The most of the error that the fault would explain if its effect could be scaled, as `promise` counts it."""
-    vector = trial.vector(patches)
-    cosine = float(torch.cosine_similarity(vector - trial.residual.start, trial.residual.error, 0, 1e-30))
+    vector, residual = trial.vector(patches), trial.residual
+    cosine = float(torch.cosine_similarity(residual.counted(vector - residual.start), residual.error, 0, 1e-30))
     return promise(cosine * abs(cosine), reach([trial], [vector]))
 
 

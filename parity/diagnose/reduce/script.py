@@ -27,7 +27,7 @@ from polygraphy.backend.tensorrt_rtx import CreateConfigRTX
 network = trt.NetworkFromOnnxPath(model, strongly_typed=True)
 with trt.TrtRunner(trt.EngineFromNetwork(network, CreateConfigRTX(use_gpu=True))) as runner:
     on_gpu = {{name: torch.tensor(array, device="cuda") for name, array in inputs.items()}}
-    outputs = {{name: np.array(tensor.cpu()) for name, tensor in runner.infer(on_gpu).items()}}
+    outputs = {{name: tensor.cpu().numpy() for name, tensor in runner.infer(on_gpu).items()}}
 """,
     "openvino": """\
 import openvino

@@ -46,55 +46,61 @@ class Reduction:
 
     def run(self) -> Failure | None:
         """`None` if the runtime computes the whole graph as it is written."""
-        nodes = self.parts.nodes
+        nodes, suspects = self.parts.nodes, self._suspects()
+        for index in suspects[:_SUSPECTS]:
+            if failure := self._fails(nodes[index : index + 1]):
+                return failure
+        whole = Part(self.parts.graph, self.parts.feeds, tuple(node.name for node in nodes))
         try:
-            self.builds += 1
-            engine = self._open(self.parts.graph, self.parts.feeds)
-            outputs = engine.run(self.parts.feeds)
+            self._tried[whole.nodes] = failure = _judge(whole, *self._run(whole))
         except ParityError:
             self._refusals = True
-            return self._shrink(nodes) if self._fails(nodes) else None
-        whole = Part(self.parts.graph, self.parts.feeds, tuple(node.name for node in nodes))
-        if not (failure := _judge(whole, outputs, engine.loosest_precision)):
+            self._tried.clear()
+            failure = self._fails(nodes)
+        if not failure:
             return None
-        self._tried[whole.nodes], suspects = failure, self._suspects(engine)
-        for reach in (0, 1, 2, 4, 8):  # A fault may need the layers that it is fused with.
-            for index in suspects[: 1 if reach else _SUSPECTS]:
-                if self._fails(stretch := nodes[max(index - reach, 0) : index + reach + 1]):
-                    return self._shrink(stretch)
+        for reach in (1, 2, 4, 8) if suspects else ():  # A fault may need the layers that it is fused with.
+            if self._fails(stretch := nodes[max(suspects[0] - reach, 0) : suspects[0] + reach + 1]):
+                return self._shrink(stretch)
         return self._shrink(nodes)
 
-    def _suspects(self, engine: Engine) -> list[int]:
-        """The first nodes whose output is far from what the runtime's own inputs to them should give."""
-        graph, places = self.parts.graph, {x: i for i, node in enumerate(self.parts.nodes) for x in node.output}
-        errors: dict[int, float] = {}
+    def _run(self, part: Part) -> tuple[Tensors, Precision]:
+        self.builds += 1
+        engine = self._open(part.graph, part.feeds)
+        return engine.run(part.feeds), engine.loosest_precision
+
+    def _suspects(self) -> list[int]:
+        """The layer table: the nodes whose output is far from what the runtime's own inputs to them should give."""
+        graph, places = self.parts.graph, {x: i for i, node in enumerate(self.parts.nodes) for x in node.output if x}
         announce("reading the layers")
-        with suppress(ParityError), torch.no_grad():
-            self.builds += 1
-            seen = engine.probe(list(places))(self.parts.feeds)
+        try:
+            seen, precision = self._run(Part(graph.exposing(places), self.parts.feeds, ()))
+        except ParityError:
+            return []
+        wrong: dict[int, None] = {}
 
-            def visit(name: str, wanted: Tensor) -> Tensor | None:
-                if name not in places or name not in seen or tuple(seen[name].shape) != wanted.shape:
-                    return None
-                got = as_tensor(seen[name]).to(wanted)
-                errors[places[name]] = distance({name: wanted.flatten()}, {name: got.flatten()})
-                return got
+        def visit(name: str, wanted: Tensor) -> Tensor | None:
+            if name not in places or name not in seen or seen[name].shape != wanted.shape:
+                return None
+            got = as_tensor(seen[name]).to(wanted)
+            if distance({name: wanted.flatten()}, {name: got.flatten()}) > MARGIN * FLOOR[precision]:
+                wrong[places[name]] = None
+            return got
 
+        with suppress(ParityError), torch.no_grad():  # A wrong index can end the replay, after its node was seen.
             Replay(graph).run(self.parts.feeds, visit)
-        return [index for index, error in errors.items() if error > MARGIN * FLOOR[engine.loosest_precision]]
+        return list(wrong)
 
     def _fails(self, nodes: Sequence[NodeProto]) -> Failure | None:
         if (key := tuple(node.name for node in nodes)) not in self._tried:
             announce(f"building {len(nodes)} of {len(self.parts.nodes)} nodes")
             part = self.parts.cut(nodes)
-            self.builds += 1
             try:
-                engine = self._open(part.graph, part.feeds)
-                outputs = engine.run(part.feeds)
+                outputs, precision = self._run(part)
             except ParityError as error:  # Another kind of failure than the one that is being reduced is none.
                 self._tried[key] = Failure(part, _as_written(part), refusal=str(error)) if self._refusals else None
             else:
-                self._tried[key] = None if self._refusals else _judge(part, outputs, engine.loosest_precision)
+                self._tried[key] = None if self._refusals else _judge(part, outputs, precision)
         return self._tried[key]
 
     def _shrink(self, nodes: Sequence[NodeProto]) -> Failure | None:
