@@ -37,7 +37,7 @@ def test_an_engine_that_takes_pixels_and_gives_nine_maps(reference, tmp_path, fa
     results = checked(reference, tmp_path, engine=engine_of(model, tmp_path))
     assert results.verdict == verdict
     assert "0 to 255" in results.targets[0].notes[0]
-    assert "ends early" in results.targets[0].notes[0]
+    assert "it stops at" in results.targets[0].notes[0]
 
 
 @pytest.mark.parametrize("built", [False, True])

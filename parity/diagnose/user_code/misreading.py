@@ -15,7 +15,7 @@ def misreadings(adapter: Adapter, outputs: Tensors) -> Iterator[tuple[Cause, Ten
     conventions = {piece.field.role: piece.field.convention.words for piece in reading.pieces}
     for role, words in conventions.items():
         if words:
-            message = f"it overlooks how the engine writes its {role} ({words})"
+            message = f"it does not convert the engine's {role}: {words}"
             fix = f"Convert the {role} in decode, or export the model in the way that your code expects."
             name = "box-format" if role == "boxes" else "decode-formula"
             yield Cause("decode", name, message, fix), reading(outputs, 0, ignoring=role)

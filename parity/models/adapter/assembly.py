@@ -115,9 +115,9 @@ class Assembly(Reading):
         fields = sorted((piece.field for piece in self.pieces), key=lambda field: field.numbers[0, 0])
         inner = list(dict.fromkeys(field.source for field in fields if field.source))
         if self._finish:
-            where = f", at {some(inner, 1)}" if inner else ""
+            where = f"at {some(inner, 1)}" if inner else "early"
             nodes = plural(len(self._finish.graph.nodes), "node")
-            yield f"it ends early{where}, and was finished with {nodes} of the reference"
+            yield f"it stops {where}, so Parity ran the reference's last {nodes} on its outputs"
         elif (count := len({piece.output for piece in self.pieces})) != len(self._outputs):
             yield f"it gives the reference's values as {plural(count, 'output')}"
         yield from (field.convention.words for field in fields if field.convention.words)
