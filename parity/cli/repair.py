@@ -29,7 +29,7 @@ def repair(
     ] = False,
     **options: Any,
 ) -> None:
-    """Mend an INT8, FP8 or 16-bit model for one runtime, and write repaired.onnx."""
+    """Repair an INT8, FP8 or 16-bit model, and write repaired.onnx."""
     from parity import api
 
     _conclude(work(api.repair, ort_defaults=ort_defaults, **options), options)

@@ -32,6 +32,8 @@ class Form:
     """A convolution is fused only with Q/DQ on its output and an int32 bias."""
     fuses_factors: bool = False
     """A Mul by a factor for each channel, before a quantiser, costs nothing."""
+    narrowest_first: int = 0
+    """A first convolution with fewer weights than this for each channel is faster in float."""
     without: frozenset[str] = frozenset()
     """The weighted operators that it has no integer kernel for."""
 
@@ -48,6 +50,7 @@ ONNX_RUNTIME = Form(
     between=_MOVERS | _CLAMPS | {"Add", "AveragePool", "Concat", "GlobalAveragePool", "LeakyRelu", "Mul", "Sigmoid"},
     weight_limit=SAFE_WEIGHT,
     whole_convolutions=True,
+    narrowest_first=32,
     without=frozenset({"ConvTranspose"}),
 )
 OPENVINO = Form(

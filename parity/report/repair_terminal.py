@@ -8,6 +8,7 @@ from rich.table import Table
 
 from parity.core.repair import Repair, Study, Verification
 from parity.core.words import plural, some
+from parity.report.drops import rounded
 from parity.report.terminal import plain
 
 _CULPRITS, _LAYERS = 3, 6
@@ -45,7 +46,7 @@ def show_repair(console: Console, repair: Repair, study: Study | None, out: Path
         console.print(_indented(change))
     table = _table("layers", f"{name} share", "estimated drop", *["ms"] * timed, "")
     for trial in repair.curve:
-        cells = f"{trial.share:.1%}", f"{trial.drop:.4f}", *[_number(trial.latency_ms)] * timed, "chosen" * trial.chosen
+        cells = f"{trial.share:.1%}", f"{trial.drop:.4f}", *[rounded(trial.latency_ms)] * timed, "chosen" * trial.chosen
         table.add_row(plain(trial.label), *cells, style="bold" if trial.chosen else None)
     console.print(table)
     if layers := [layer.name for layer in repair.float_layers]:
@@ -54,10 +55,10 @@ def show_repair(console: Console, repair: Repair, study: Study | None, out: Path
         style = "bold green" if repair.met else "bold red"
         console.print("", plain(f"After: {_figures(repair.after)}", style), sep="\n")
         table = _table("model", "drop", "ms", "MB")
-        table.add_row("float", "", _number(repair.float_latency_ms), _number(repair.float_megabytes))
+        table.add_row("float", "", rounded(repair.float_latency_ms), rounded(repair.float_megabytes))
         for title, check in (("before", repair.before), ("after", repair.after)):
             if check:
-                table.add_row(title, f"{check.drop:.4f}", _number(check.latency_ms), _number(check.megabytes))
+                table.add_row(title, f"{check.drop:.4f}", rounded(check.latency_ms), rounded(check.megabytes))
         console.print(table)
         console.print(plain(repair.summary, style), soft_wrap=True)
     advice = "Deploy" if repair.met else "The nearest model found is"
@@ -66,10 +67,6 @@ def show_repair(console: Console, repair: Repair, study: Study | None, out: Path
         console.print(
             plain(f"To keep its precisions in TensorRT 10, build it with: {repair.build_command}"), soft_wrap=True
         )
-
-
-def _number(value: float | None) -> str:
-    return "" if value is None else f"{value:.3g}" if value < 100 else f"{value:.0f}"
 
 
 def _figures(check: Verification) -> str:

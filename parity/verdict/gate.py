@@ -174,9 +174,10 @@ def decide(
         summary = "; ".join(failures + floors)
     elif doubts:
         needed, what = max(doubts)
-        summary = f"too few images to tell: {what} on {images:,}, and the limit is {limit:g}; about {needed:,} would do"
+        summary = f"too few images to tell: on {images:,}, {what}, and the limit is {limit:g}"
+        summary += f". Give about {needed:,} images"
         if any(one.decision == "undecided" and 0 <= limit - one.drop < _NEAR * limit for one in figures):
-            summary += " at the least, since the drop lies so near the limit"
+            summary += " or more, because the drop is very near the limit"
     else:
         summary = f"{_drop(head)}, within the limit of {limit:g}"
     return Accuracy(
@@ -247,7 +248,7 @@ def _classes(case: Case, reference: Scores, target: Scores, marks: Mapping[str, 
         elif figure.interval[0] > limit:
             figure.decision, figure.reason = "fail", f"its whole interval is over the limit of {limit:g}"
         elif figure.drop > limit:
-            figure.decision, figure.reason = "pass", f"over the limit of {limit:g}, but its interval allows for chance"
+            figure.decision, figure.reason = "pass", f"its drop is over the limit of {limit:g}, but that may be chance"
         else:
             figure.decision, figure.reason = "pass", f"within the limit of {limit:g}"
         if name in marks:

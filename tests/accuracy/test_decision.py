@@ -40,12 +40,12 @@ def test_the_drop_and_its_interval_decide(drop, error, images, alike, expected):
     assert accuracy.decision == expected
     assert (accuracy.images_needed is not None) == (expected == "undecided")
     if more := accuracy.images_needed:
-        assert f"about {more:,} would do" in accuracy.summary
+        assert f"Give about {more:,} images" in accuracy.summary
         assert judge(drop, error * (images / more) ** 0.5, more, alike).decision != "undecided"
 
 
 def test_no_number_of_images_is_promised_for_a_drop_at_the_limit():
-    assert "at the least" in judge(0.0099, 0.001).summary
+    assert "or more" in judge(0.0099, 0.001).summary
 
 
 def test_floors_and_the_class_limit():

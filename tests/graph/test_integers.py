@@ -154,6 +154,13 @@ def test_a_rare_peak_is_clipped_unless_clipping_is_feared(graph):
     assert 1 <= bold[1] < 2 and careful == (0, 4)
 
 
+def test_logits_get_room_for_scores_that_calibration_never_saw():
+    steps = [("Conv", "x a", "logits", {}), ("Flatten", "logits", "flat", {}), ("Sigmoid", "flat", "map", {})]
+    graph = network(steps, {"x": [1, 3, 24, 24], "map": [1, 576]}, {"a": np.full((1, 3, 1, 1), -0.3, np.float32)})
+    seen = observe(graph, ["logits"], [], pictures(0, 2))
+    assert choose_ranges(graph, seen, ONNX_RUNTIME, 30) == {"logits": (-10, 10)}
+
+
 def test_no_codes_are_spent_on_what_an_activation_function_ignores(graph):
     assert [useful_range(graph, name)[0] for name in ("stem", "sum", "silu", "map")] == [-8, 0, -np.inf, -np.inf]
 

@@ -112,10 +112,10 @@ def check_repair(reference: Reference, plan: TargetPlan, out: OutFolder, ort_def
     target = after.target
     target.notes += setup.notes
     if len(tried) > 1:
-        target.notes.append(f"{len(tried)} candidates were tried on the held-out images, since the first left no room")
+        target.notes.append(f"{len(tried)} candidates were tried, as the first was not well within the goal")
     if after.figures.images < ENOUGH_IMAGES:
         target.notes.append(
-            f"{after.figures.images} held-out images give a rough estimate, and are too few for labels; give 128 images"
+            f"the drop is a rough estimate from {after.figures.images} images. To measure it with labels, give 128 or more"
         )
     findings = []
     if not repair.met:

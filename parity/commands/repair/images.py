@@ -20,7 +20,7 @@ def split(samples: Samples, calibration: Samples) -> Split:
     """At least half of `samples` are held out. If there are enough, the search avoids the calibration images too."""
     names = {samples.digest(name): name for name in samples.names}
     if len(names) < 2:
-        raise InputError("this needs at least 2 different images, since it is judged on some that it was not fitted to")
+        raise InputError("give at least 2 different images: a repair is checked on images that it was not fitted to")
     calibrated = {name: calibration.digest(name) for name in calibration.names}
     unseen = [key for key in names if key not in calibrated.values()]
     count = min(MOST_SEARCHED, len(names) // 2)

@@ -88,7 +88,7 @@ def int8_plan(
     changes = [
         f"Q/DQ as {form.runtime} fuses it: {form.description}.",
         "Weights are stored as integers, rounded so that each layer's output changes least; biases are corrected.",
-        f"Ranges from {len(feeds)} inputs, with {label}, less what the next activation function ignores.",
+        f"Ranges from {len(feeds)} inputs, with {label}. Values that an activation function ignores are left out.",
     ]
     if equalised:
         changes.append(f"In {plural(equalised, 'tensor')}, differences between channels were moved into the weights.")
@@ -119,6 +119,8 @@ def _candidates(graph: Graph, costs: Mapping[str, int], form: Form) -> tuple[lis
         useless = layer.name not in usual and costs[layer.name] < sum(costs.values()) / 1000
         # Between two integer layers, though, even a small one would cost two changes of type and layout.
         useless &= not (form.whole_convolutions and layer.values.ndim == 4 and len(layer.values) > 1)
+        first = layer.activation not in graph.producer and layer.values.ndim == 4 and len(usual) > 1
+        useless |= first and layer.values[0].size < form.narrowest_first
         if useless or graph.by_name[layer.name].op_type in form.without:
             always.append(layer.name)
         else:

@@ -17,7 +17,11 @@ def choose_ranges(graph: Graph, seen: Observed, form: Form, caution: float) -> R
     """Each has the least squared error, where that of clipping counts `caution` times: peaks matter most."""
     ranges = {}
     for name, tails in seen.tails.items():
-        lows, highs = (np.clip(np.concatenate(side), *useful_range(graph, name)) for side in (tails.lows, tails.highs))
+        useful = useful_range(graph, name)
+        if np.isfinite(useful).all():  # Logits. Another input may well score higher than any of these.
+            ranges[name] = useful
+            continue
+        lows, highs = (np.clip(np.concatenate(side), *useful) for side in (tails.lows, tails.highs))
         low, high = min(float(lows.min()), 0.0), max(float(highs.max()), 0.0)
         ranges[name] = -_end(-lows, high, tails.count / caution, form), _end(highs, -low, tails.count / caution, form)
     for node in reversed(graph.nodes) if form.whole_convolutions else ():
