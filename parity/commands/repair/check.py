@@ -115,7 +115,7 @@ def check_repair(reference: Reference, plan: TargetPlan, out: OutFolder, ort_def
         target.notes.append(f"{len(tried)} candidates were tried, as the first was not well within the goal")
     if after.figures.images < ENOUGH_IMAGES:
         target.notes.append(
-            f"the drop is a rough estimate from {after.figures.images} images. To measure it with labels, give 128 or more"
+            f"the drop is a rough estimate from {after.figures.images} images; labels need 128 images or more"
         )
     findings = []
     if not repair.met:
