@@ -1,10 +1,10 @@
 """Real TensorRT engine files that do not state their precision, each through a whole `parity run`.
 
-With `--reduce`: `parity reduce` against `polygraphy debug reduce`, on YOLOv8n in FP8.
+With `--reduce`: `parity reduce` against `polygraphy debug reduce`, on YOLOv8n in FP8. That needs onnx-graphsurgeon.
 """
 
 import argparse
-import os
+import re
 import sys
 import tempfile
 import time
@@ -106,18 +106,24 @@ def reduce(folder: Path, patience: int) -> None:
     )
     print(f"parity reduce {ours}\n{ours.output}")
     print(measure(sys.executable, folder / "reduced/reproduce.py", expect=(1,)).output[-300:], flush=True)
-    np.save(folder / "input.npy", next(iter(reference.export_feeds.values())))
-    (folder / "loader.py").write_text("import numpy\ndef load_data():\n    yield {'images': numpy.load('input.npy')}\n")
     tool = sys.executable, "-c", "import sys; from polygraphy.tools._main import main; sys.exit(main())"
     rtx = {"POLYGRAPHY_USE_TENSORRT_RTX": int(library.is_rtx())}
     check = *tool, "run", "polygraphy_debug.onnx", "--trt", "--onnxrt", "--strongly-typed", "--atol", "1", "--rtol", "1"
-    check += ("--check-error-stat", "mean", *["--use-gpu"] * library.is_rtx())
+    check += (
+        "--check-error-stat",
+        "mean",
+        "--graph-optimization-level",
+        "ORT_DISABLE_ALL",
+        *["--use-gpu"] * library.is_rtx(),
+    )
     command = "debug", "reduce", file, "-o", "reduced.onnx", "--mode", "bisect", "--show-output", "--check", *check
     theirs = measure("timeout", patience, *tool, *command, expect=(0, 1, 124), cwd=folder, **rtx)
     left = len(onnx.load(folder / "reduced.onnx").graph.node) if (folder / "reduced.onnx").exists() else None
     print(f"polygraphy debug reduce {theirs}, status {theirs.status} (124: stopped), {left} nodes left")
-    if log := os.environ.get("POLYGRAPHY_LOG"):
-        Path(log).write_text(theirs.output)
+    print(
+        *(line for line in theirs.output.splitlines() if re.search("Finished .* iter|FAILED . Output|\\[!", line)),
+        sep="\n",
+    )
 
 
 def main() -> None:

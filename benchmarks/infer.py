@@ -12,6 +12,7 @@ import multiprocessing
 import time
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
 from functools import cache
 from itertools import count, product
 from pathlib import Path
@@ -79,8 +80,8 @@ def harmful(reference: Reference, kind: str, random: np.random.Generator, sample
         if planted := draw(reference.graph, kind, random, sound_ranges(reference)):
             seen = zip(right, engines.observe(reference, planted.graph, samples), strict=True)
             changes = (pipeline.agreement(t, pipeline.trace(x.sample, x.feeds, x.outputs)) for t, x in seen)
-            if sum(changes, Agreement()).loss >= (0.2 if pipeline.unit != "detections" else 0.1):
-                return planted
+            if (loss := sum(changes, Agreement()).loss) >= (0.2 if pipeline.unit != "detections" else 0.1):
+                return replace(planted, loss=loss)
     return None
 
 
@@ -110,6 +111,7 @@ def trial(reference: Reference, case: str, seed: int) -> dict[str, Any] | None:
         "seed": seed,
         "kind": planted and planted.kind,
         "planted": planted and planted.layer,
+        "loss": planted and round(planted.loss, 3),
         "outcome": outcome(planted and planted.layer, finding, told.suspects),
         "first": bool(planted and (best := [s for s in told.suspects if s.layers]) and planted.layer in best[0].layers),
         "precision": inferred and inferred.precision,

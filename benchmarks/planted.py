@@ -18,6 +18,8 @@ class Planted:
     layer: str
     graph: Graph
     """In float, with the fault."""
+    loss: float = 0.0
+    """How far it alone changes the final results, once that is measured."""
 
 
 def draw(graph: Graph, kind: str, random: np.random.Generator, ranges: dict[str, float]) -> Planted | None:

@@ -14,6 +14,7 @@ import onnx
 import pytest
 from onnx import numpy_helper
 
+from parity import api
 from parity.backends.tensorrt import BACKEND, build, layers, library
 from parity.backends.tensorrt.engine import BuiltEngine
 from parity.backends.tensorrt.files import EngineFile
@@ -30,6 +31,7 @@ from parity.models.artifact import built_from
 from parity.models.job import Job
 from parity.stages.detection import DetectionPipeline
 from parity.stages.heads import DecodedHead
+from tests.edits import change_weights
 
 pytestmark = pytest.mark.skipif(library.installed() is None, reason="needs TensorRT or TensorRT-RTX")
 
@@ -320,3 +322,23 @@ def test_an_engine_takes_its_onnx_file_and_cache_beside_it(tmp_path, plan):
     assert "second" in graph.by_name and cache.calibrator == "entropy"
     with pytest.raises(InputError, match="no such file"):
         assert Job.of("custom", engine=tmp_path / "own.engine", onnx=tmp_path / "missing.onnx").artifact
+
+
+@pytest.mark.parametrize("wrong", [False, True])
+def test_a_file_that_tensorrt_rejects_is_still_diagnosed_and_never_passes(tmp_path, monkeypatch, wrong):
+    monkeypatch.setattr(BACKEND, "missing", lambda _: None)
+    onnx.save(network().model, tmp_path / "float.onnx")
+    np.savez(tmp_path / "input.npz", **FEEDS)
+    model = network().copy_model()
+    model.graph.node[-1].output[0] = "last"
+    model.graph.node.append(onnx.helper.make_node("Gelu", ["x"], ["unused"], domain="com.microsoft"))
+    model.graph.node.append(onnx.helper.make_node("Sub", ["unused", "unused"], ["zero"]))
+    model.graph.node.append(onnx.helper.make_node("QuickGelu", ["zero"], ["none"], domain="com.microsoft"))
+    model.graph.node.append(onnx.helper.make_node("Add", ["last", "none"], ["y"]))
+    model.opset_import.add(domain="com.microsoft", version=1)
+    model = change_weights(model, model.graph.node[2], lambda weights: weights * (1.5 if wrong else 1))
+    onnx.save(model, tmp_path / "own.onnx")
+    files = {"weights": tmp_path / "float.onnx", "onnx": tmp_path / "own.onnx", "images": tmp_path / "input.npz"}
+    results = api.run("custom", **files, backend="tensorrt", out=tmp_path / "out")
+    assert results.verdict == ("fail" if wrong else "error") and "cannot build" in results.targets[0].reason
+    assert [(finding.layer, finding.emulated) for finding in results.findings[:1]] == [("second", True)] * wrong

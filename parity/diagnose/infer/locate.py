@@ -11,7 +11,7 @@ from parity.diagnose.infer.trials import Suspect, Trials, alignment, promise
 
 CERTAIN = 0.97
 """A fault with at most one setting that explains this much needs no rivals from the fit."""
-LEAST, LEAST_FITTED = 0.25, 0.4
+LEAST, LEAST_FITTED = 0.15, 0.4
 """Of the error within reach, for a simple fault and for a fit by channel."""
 MOST, MOST_FITTED = 0.7, 0.55
 """Of the part of it that is no rounding noise. A wrong layer can imitate about half of what the right one does."""
