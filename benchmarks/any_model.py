@@ -42,7 +42,10 @@ class Called(nn.Module):
         self.model, self.names = model, names
 
     def forward(self, *tensors: torch.Tensor) -> torch.Tensor:
-        return self.model(**dict(zip(self.names, tensors, strict=True)))[0]
+        given = dict(zip(self.names, tensors, strict=True))
+        if self.names == TEXT[:1]:
+            given["attention_mask"] = torch.ones_like(tensors[0])
+        return self.model(**given)[0]
 
 
 def load(name: str) -> Any:
@@ -86,6 +89,8 @@ def verdicts(folder: Path, arguments: argparse.Namespace) -> None:
             print(f"{path.name}: {results.verdict} {results.reason}")
     for name in (name for name in TRANSFORMERS if arguments.only in name):
         for fault, model, names, module, cause in faults(load(name), name):
+            if arguments.fault not in fault:
+                continue
             results = api.run(weights=name, deployed=export(model, name, folder / "model.onnx", names), **options)
             first = next(iter(results.findings), None)
             placed = first and first.module and (not module or module.startswith(first.module))
@@ -139,6 +144,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("what", choices=["verdicts", "flips", "speed"])
     parser.add_argument("--only", default="", help="part of a model's name")
+    parser.add_argument("--fault", default="", help="part of a fault's name")
     parser.add_argument("--limit", type=int, help="the number of inputs")
     arguments = parser.parse_args()
     warnings.simplefilter("ignore")

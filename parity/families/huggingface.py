@@ -106,7 +106,8 @@ class HubModel:
 
     @property
     def _encoder_only(self) -> bool:
-        return bool(self.config.get("is_encoder_decoder")) and "decoder_input_ids" not in self._deployed_inputs
+        decodes_tokens = self.config.get("is_encoder_decoder") and "num_queries" not in self.config
+        return bool(decodes_tokens) and "decoder_input_ids" not in self._deployed_inputs
 
     @property
     def _class_name(self) -> str:

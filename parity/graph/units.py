@@ -125,7 +125,10 @@ class Unit:
     def coarseness(self) -> float:
         """The step in which its constants are stored, relative to their size."""
         floats = [one for one in self.constants if isinstance(one, Stored) and one.is_float]
-        sizes = [(np.sqrt(np.mean(np.square(one.slack))), np.sqrt(np.mean(np.square(one.values)))) for one in floats]
+        with np.errstate(over="ignore"):  # A mask's fill value.
+            sizes = [
+                (np.sqrt(np.mean(np.square(one.slack))), np.sqrt(np.mean(np.square(one.values)))) for one in floats
+            ]
         return float(sum(step / size for step, size in sizes if 0 < size < np.inf))
 
     def weight_distance(self, reference: "Unit") -> float:

@@ -27,6 +27,8 @@ _BY_FILE_NAME = {
     "-obb": "yolov8-obb",
     "-cls": "classifier",
     "yolo26": "yolo26",
+    "yolov10": "yolo26",
+    "rtdetr": "rt-detr",
 }
 
 

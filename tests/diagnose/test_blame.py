@@ -223,7 +223,7 @@ def test_a_thin_loss_has_no_culprit():
         nn.init.orthogonal_(layer.weight)
     graph = export(nn.Sequential(*layers), FEEDS[0], ["y"], ExportSettings())
     (finding,) = blame(*arguments(graph, quantise(graph, FEEDS, "fp8"))).findings
-    assert finding.layer is None and "spread thin" in finding.message
+    assert finding.layer is None and "no single layer is to blame" in finding.message
     assert min(finding.evidence["loss_weights_only"], finding.evidence["loss_rounding_only"]) > 0.05
 
 

@@ -25,4 +25,4 @@ def costliest(ablation: Ablation, readings: dict[Site, Reading]) -> tuple[str, s
         return None
     layer, score = max(zip(likely, alone, strict=True), key=lambda pair: pair[1].distortion)
     share = min((score.distortion - clean.distortion) / (target.distortion - clean.distortion), 1)
-    return layer, f"{layer} costs most: rounding it alone makes {share:.0%} of the error of the whole model"
+    return layer, f"the layer that costs most is {layer}: its rounding alone makes {share:.0%} of the model's error"

@@ -45,7 +45,7 @@ def explain(search: CulpritSearch, culprit: Culprit) -> Finding:
     cause, fix = _CAUSES[kind]
     others = len(suspect.sites) - 1
     if suspect.group in _GROUPS:
-        text = _GROUPS[kind].format(count=others + 1) + (", and this layer does the most harm" if site else "")
+        text = _GROUPS[kind].format(count=others + 1) + (". This layer does the most harm" if site else "")
         cause = "unknown" if kind == "oversize" else cause
     else:
         assert site is not None
@@ -108,13 +108,13 @@ def _recovery(search: CulpritSearch, culprit: Culprit, drop_before: float, drop_
     )
     if after > before - MATERIAL / 2:
         return (
-            f"{on}, this alone changes the {unit} by {culprit.alone.loss:.0%}. "
-            "Other layers do harm too, so a fix of this one is not enough"
+            f"{on}, this fault alone changes the {unit} by {culprit.alone.loss:.0%}. "
+            "Other faults do harm too, so fix them together"
         )
-    fix = f"{on}, fixing this{' as well' if culprit.earlier else ''} lowers"
+    fix = f"{on}, fixing this{' as well' if culprit.earlier else ''}"
     if ablation.figure and drop_before - drop_after >= _VISIBLE_DROP:
-        return f"{fix} the estimated drop in {ablation.figure} from {drop_before:.3f} to {drop_after:.3f}"
-    return f"{fix} the change in the {unit} from {before:.0%} to {after:.0%}"
+        return f"{fix} lowers the estimated drop in {ablation.figure} from {drop_before:.3f} to {drop_after:.3f}"
+    return f"{fix} leaves the {unit} {after:.0%} different from the reference's, instead of {before:.0%}"
 
 
 def _details(search: CulpritSearch, site: Site) -> dict[str, Any]:
@@ -150,8 +150,8 @@ def spread_thin(search: CulpritSearch) -> Finding:
     }
     layers = {site.layer for site in live}
     message = (
-        f"the {ablation.pipeline.unit} {'still ' if search.undone else ''}differ by {search.left.loss:.0%}, from small "
-        f"errors that are spread thin over {len(layers)} layers. Taken alone, rounding the weights changes them by "
+        f"the {ablation.pipeline.unit} {'still ' if search.undone else ''}differ by {search.left.loss:.0%}, from many "
+        f"small errors in {len(layers)} layers; no single layer is to blame. Alone, rounding the weights changes them by "
         f"{scores['weights'].loss:.0%}, rounding the activations by {scores['rounding'].loss:.0%}, and clipping the "
         f"activations by {scores['clipping'].loss:.0%}"
     )

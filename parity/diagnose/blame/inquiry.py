@@ -92,4 +92,4 @@ def _headroom(readings: dict[Site, Reading]) -> list[str]:
     peaks = {s.layer: r.peak for s, r in readings.items() if s.kind == "rounding" and s.dtype == torch.float16}
     nearest = sorted((name for name, peak in peaks.items() if 0 < peak <= largest), key=lambda name: -peaks[name])[:3]
     listed = ", ".join(f"{name} {math.floor(10 * largest / peaks[name]) / 10:,g}x" for name in nearest)
-    return [f"these layers have the least headroom before they overflow FP16: {listed}"] if nearest else []
+    return [f"these layers are nearest to overflowing FP16, with this much headroom: {listed}"] if nearest else []

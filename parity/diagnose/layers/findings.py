@@ -89,12 +89,11 @@ def _finding(target: str, table: LayerTable, layer: Layer, compared: Container[s
     fix = _FIXES[change.cause]
     if change.cause == "unknown" and table.precision != "fp32":
         fix += " Try running it in FP32."
-    owners = table.reader.reference.module_pairs.owners
     return Finding(
         target=target,
         stage="engine",
         layer=change.layer,
-        module=owners.get(change.reference or "") or module_in_name(change.layer) or layer.module,
+        module=_module(table, change) or layer.module,
         cause=change.cause,
         message=f"{change.text}. {effect[0].upper()}{effect[1:]}" if change.text else effect,
         fix=fix,
@@ -106,6 +105,15 @@ def _finding(target: str, table: LayerTable, layer: Layer, compared: Container[s
             "image": stats.worst_image,
         },
     )
+
+
+def _module(table: LayerTable, change: Change) -> str | None:
+    """A module that ends in an activation owns its tensors too, but the exporter's name tells the inner one."""
+    reference = table.reader.reference
+    if not (owner := reference.module_pairs.owners.get(change.reference or "")):
+        return module_in_name(change.layer)
+    inner = module_in_name(reference.graph.producer[str(change.reference)].name) or ""
+    return inner if inner.startswith(f"{owner}.") else owner
 
 
 def _error(table: LayerTable, layer: Layer) -> str:
