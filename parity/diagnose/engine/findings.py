@@ -108,7 +108,8 @@ class EngineDiagnosis:
             self.target.notes.append(f"{len(corrected)} of its biases have bias correction, which is no fault")
         stage.problem = stage.problem or (blame.screen() if screening else "")
         if not stage.problem and not findings:
-            blame.note_costliest(table)
+            if screening:
+                blame.note_costliest(table)
             return findings, False
         proven = [] if stage.problem else findings  # Then they, and not its drop, are why it fails.
         findings, explained = blame.explain(findings, table)
