@@ -17,7 +17,9 @@ CPU = {
     "diff": [["diff"]],
     "weights": [["weights"]],
     "blame": [["blame", "speed"], ["blame", "planted", "--imgsz", "320"]],
-    "repair": [["repair", "--score"]],
+    "repair": [["repair", "--peers", "ort-u8u8", "ort-u8s8", "ort-u8s8-reduced"]],
+    "infer": [["infer"]],
+    "any": [["any_model", "verdicts"], ["any_model", "flips"], ["any_model", "speed"]],
     "causes": [["causes"], ["causes", "--data", "{data}"]],
     "gate": [["gate"], ["gate", "--memory"]],
     "report": [["report", "{scratch}"]],
@@ -28,6 +30,7 @@ GPU = {
     "layers": [["gpu_layers", "--polygraphy", "2"]],
     "blame": [["blame", "speed", "--device", "cuda"]],
     "repair": [["repair"]],
+    "infer": [["gpu_infer"], ["gpu_infer", "--reduce", "600"]],
     "gate": [["gate", "--gpu"]],
 }
 

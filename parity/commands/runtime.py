@@ -84,6 +84,8 @@ class RuntimeCheck:
         diagnosis = EngineDiagnosis(self.reference, subject, check, engine, target)
         findings += diagnosis.findings(self.dumper, screening, wrong.fix)
         stages["engine"] = engine
+        if not subject.engine.precision_stated:  # Diagnosis may have inferred another.
+            target.precision = check.precision
         findings += self._chain(stages, failing=bool(findings))
 
         notes = *subject.describe().notes, *note_run_in_float(subject.engine), *check.notes, *target.notes

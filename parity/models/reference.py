@@ -113,6 +113,8 @@ class Reference:
         others = [name for name in FAMILIES.names() if FAMILIES.load(name)().fits(self.case, outputs)]
         shapes = shapes_text(outputs)
         hint = f"try --model {' or '.join(others)}" if others else self.family.misfit(self.case, outputs)
+        if others and outputs != self.output_specs and self.case.weights:  # The reference does fit the family.
+            hint = f"it looks like {' or '.join(others)}, so check that it was exported from {self.case.weights}"
         hint = hint or "to compare its tensors alone, give --model custom"
         raise InputError(f"{what} outputs {shapes}, which is not what {self.family.name} outputs; {hint}")
 

@@ -66,6 +66,11 @@ def test_a_model_of_another_family_is_named(given, weights, right, data, tmp_pat
         api.run(given, weights=data / "models" / weights, imgsz=64, out=tmp_path)
 
 
+def test_a_file_of_another_model_is_not_steered_to_its_family(data, tmp_path):
+    files = {"weights": data / "models/yolov5n.pt", "deployed": data / "deployed/yolov8n_320_qdq.onnx"}
+    assert "looks like yolov8, so check that it was exported from" in api.run(**files, out=tmp_path).reason
+
+
 def untrained(design, **arguments):
     """Its normalisation has seen one batch, so that signals neither die nor explode, and some scores are high."""
     tasks = pytest.importorskip("ultralytics.nn.tasks")
