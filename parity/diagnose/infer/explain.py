@@ -27,8 +27,9 @@ from parity.io.calibration_cache import CalibrationCache
 from parity.models.reference import Reference
 
 _LEAST_RECIPE = 0.5
-_LEAST_CLIPPING = 0.2
-"""In an engine that is known to be quantised. Its ranges can only be guessed, and no sound engine clips like them."""
+_LEAST_GUESSED = 0.2
+"""For ranges, which hang on the calibration inputs, where the engine is known to be quantised or is dead."""
+_LEAST_HARM = 0.25
 _LEAST_FILE = 0.5
 
 
@@ -112,14 +113,11 @@ class _Inquiry:
         ranked = locate.rank_layers(trials, recipe.explained if recipe and recipe.kind != "cache" else 0)
         ranked = locate.by_promise([*ranked, *([trials.confirmed(overflowing)] if overflowing else [])])
         told.suspects = locate.by_promise([*found, *ranked])
-        located = locate.decide(self.network, ranked)
-        if recipe and recipe.explained < (
-            _LEAST_CLIPPING if quantised and recipe.cause == "clipping" else _LEAST_RECIPE
-        ):
-            recipe = None
+        located = locate.decide(self.network, [s for s in ranked if not self._is_dead or s.explained >= locate.CERTAIN])
+        recipe = recipe if recipe and self._convinces(trials, recipe) else None
         if located and not (recipe and _outweighs(recipe, located.suspect)):
             self._report(located.suspect, located.span, self._basis(trials, located.suspect))
-        elif recipe and not (ranked and not _outweighs(recipe, ranked[0])):
+        elif recipe and (self._is_dead or not ranked or _outweighs(recipe, ranked[0])):
             told.precision = "int8"
             self._report(recipe, (), self._basis(trials, recipe), self._losses(trials, recipes.sound()))
         elif in_file >= _LEAST_FILE:
@@ -128,6 +126,20 @@ class _Inquiry:
             self._report(replace(suspect, explained=in_file), (), "its error")
         else:
             told.notes.append(self._nothing(trials, recipes))
+
+    def _convinces(self, trials: Trials, recipe: Suspect) -> bool:
+        """It reproduces the error, and the harm too."""
+        guessed = self._is_dead or (self.told.precision in QUANTISED and recipe.cause == "clipping")
+        if recipe.explained < (_LEAST_GUESSED if guessed else _LEAST_RECIPE):
+            return False
+        loss, own = self._losses(trials, recipe.patches(recipe.value))
+        return own >= _LEAST_HARM * loss
+
+    @property
+    def _is_dead(self) -> bool:
+        """Its outputs are the same for all inputs. Any layer can be made to imitate a part of that."""
+        first, *others = (seen.outputs.values() for seen in self.observations)
+        return all(all(map(np.array_equal, first, other)) for other in others)
 
     def _is_twin(self, graph: Graph) -> bool:
         """Whether it is a float graph that computes what the reference does. Then its nodes are the ones to name."""

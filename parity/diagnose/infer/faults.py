@@ -53,7 +53,7 @@ def fixed(cause: str, kind: str, layers: Sequence[str], patches: Patches, words:
 def _weights(network: Network) -> Iterator[Suspect]:
     for name in network.layers:
         weight, slot, node = network.weight(name), network.slot(name), network.graph.by_name[name]
-        parts = {"weights are": (slot,)}
+        parts: dict[str, tuple[int, ...]] = {"weights are": (slot,)}
         if len(node.input) > 2 and node.input[2]:
             parts |= {"bias is": (2,), "weights and bias are": (slot, 2)}
         for part, slots in parts.items():
@@ -62,7 +62,7 @@ def _weights(network: Network) -> Iterator[Suspect]:
                 part,
                 (name,),
                 partial(_scaled, network, name, slots),
-                partial(lambda part, value: f"its {part} {round(1 + value, 3) + 0:g} times the reference's", part),
+                partial(_scale_words, part),
                 REBUILD,
                 value=0.1,
                 step=0.01,
@@ -72,6 +72,12 @@ def _weights(network: Network) -> Iterator[Suspect]:
             for way, turned in (("flipped", partial(torch.flip, dims=(2, 3))), ("transposed", lambda w: w.mT)):
                 patches = {name: network.with_argument(name, slot, turned)}
                 yield fixed("weights", way, [name], patches, f"its kernels are {way}", REBUILD)
+
+
+def _scale_words(part: str, value: float) -> str:
+    if part == "weights are" and abs(1 + value) < 0.01:
+        return "its weights are zero, or its input is"
+    return f"its {part} {round(1 + value, 3) + 0:g} times the reference's"
 
 
 def _scaled(network: Network, name: str, slots: tuple[int, ...], value: float) -> Patches:

@@ -7,8 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from parity.core.case import Calibrator
-from parity.core.tensors import Tensors, to_numpy
+from parity.core.case import Calibrator, PreprocessSettings
+from parity.core.tensors import Array, Tensors, to_numpy
 from parity.diagnose.infer.faults import clipped, fixed, on_inputs
 from parity.diagnose.infer.network import Network, Patches
 from parity.diagnose.infer.precision import BY_CHANNEL, ONE_SCALE, Rounding, output_steps
@@ -26,12 +26,12 @@ _WIDENED = (0.75, 1.0, 1.35, 1.8)
 _MIN_MAX = "Calibrate with min-max (IInt8MinMaxCalibrator, or ModelOpt's `max`), and delete the old calibration cache."
 _METHODS: dict[Calibrator, str] = {"entropy": "entropy", "percentile": f"the {PERCENTILE} percentile"}
 _NORMALISATIONS = {
-    "pixels from 0 to 255": (1.0, 0.0, 1.0),
-    "pixels from 0 to 1": (255.0, 0.0, 1.0),
-    "pixels from -1 to 1": (255.0, 0.5, 0.5),
-    "ImageNet's mean and std": (255.0, (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)),
+    "pixels from 0 to 255": PreprocessSettings(divisor=1),
+    "pixels from 0 to 1": PreprocessSettings(),
+    "pixels from -1 to 1": PreprocessSettings(mean=(0.5, 0.5, 0.5), std=(0.5, 0.5, 0.5)),
+    "ImageNet's mean and std": PreprocessSettings(mean=(0.485, 0.456, 0.406), std=(0.229, 0.224, 0.225)),
 }
-"""Divisor, mean and std."""
+_MOVES = ("Concat", "Reshape", "Transpose", "Split", "Slice", "Flatten", "Squeeze", "Unsqueeze", "Identity")
 
 
 class Recipes:
@@ -165,16 +165,10 @@ class Recipes:
         stage = self.reference.input_stage
         if not isinstance(stage, Preprocess):
             return
-        own, shape = stage.settings, (-1, 1, 1) if stage.settings.layout == "nchw" else (-1,)
         fed = [trial.residual.observed.feeds for trial in self.trials.all]
         fix = "Calibrate again on inputs from the same preprocessing as in production, and delete the old cache."
-        for name, (divisor, mean, std) in _NORMALISATIONS.items():
-
-            def other(x: np.ndarray, divisor: float = divisor, mean: object = mean, std: object = std) -> np.ndarray:
-                pixels = (x * np.reshape(own.std, shape) + np.reshape(own.mean, shape)) * own.divisor
-                return ((pixels / divisor - np.reshape(mean, shape)) / np.reshape(std, shape)).astype(np.float32)
-
-            feeds = [{key: other(array) for key, array in one.items()} for one in fed[:2]]
+        for name, other in _NORMALISATIONS.items():
+            feeds = [{key: _renormalised(x, stage.settings, other) for key, x in one.items()} for one in fed[:2]]
             if all(np.allclose(array, fed[0][key], atol=1e-3) for key, array in feeds[0].items()):
                 continue
             ranges = {tensor: found.peak for tensor, found in self._observe(feeds, self._inputs, False).items()}
@@ -190,7 +184,10 @@ class Recipes:
             yield fixed("clipping", "cache", (), quantised(self.network, layers, ranges), words, fix)
 
 
-_MOVES = ("Concat", "Reshape", "Transpose", "Split", "Slice", "Flatten", "Squeeze", "Unsqueeze", "Identity")
+def _renormalised(x: Array, own: PreprocessSettings, other: PreprocessSettings) -> Array:
+    shape = (-1, 1, 1) if own.layout == "nchw" else (-1,)
+    pixels = (x * np.reshape(own.std, shape) + np.reshape(own.mean, shape)) * own.divisor
+    return ((pixels / other.divisor - np.reshape(other.mean, shape)) / np.reshape(other.std, shape)).astype(np.float32)
 
 
 def _near_zero(x: Tensor, limit: float) -> Tensor:

@@ -14,6 +14,8 @@ from parity.diagnose.infer.observed import Observed
 from parity.graph.replay.numbers import as_tensor
 
 _MARK = 0.31415927
+_WILD = 8.0
+"""Past this many times the error's RMS, values count by their logarithm, so that a few cannot decide alone."""
 _NOISE_RUNS = 2
 _LEAST_SAMPLES = 8
 """For each noise level that is estimated."""
@@ -41,6 +43,8 @@ class Residual:
             and output.numel()
             and all(other[index].shape == output.shape for other in (given, marked, *noisy))
         }
+        self._wild = 0.0
+        self._wild = _WILD * float(self.vector(given).square().mean().sqrt())
         self.engine, self.start = self.vector(given), self.vector(exact)
         self._ignored: Tensor | None = None
 
@@ -62,7 +66,8 @@ class Residual:
 
     def vector(self, outputs: Sequence[Tensor]) -> Tensor:
         parts = [scale(outputs[index]).flatten() for index, scale in self._scales.items()]
-        return torch.cat(parts) if parts else torch.zeros(1, device=self.network.replay.device)
+        joined = torch.cat(parts) if parts else torch.zeros(1, device=self.network.replay.device)
+        return (joined / self._wild).asinh() * self._wild if self._wild else joined
 
     def restart(self) -> None:
         """After the network's weights have changed."""
@@ -94,7 +99,7 @@ class _Scale:
         self._any, scores = bool(self._probable.any()), engine[self._probable].float()
         positive = scores[scores > 0]
         # An engine that gives 0 for a small score cannot tell apart any scores near its smallest.
-        floor = max(floor, 4 * float(positive.min()) if 0 < len(positive) < len(scores) else 0)
+        floor = max(floor, min(4 * float(positive.min()), 5e-3) if 0 < len(positive) < len(scores) else 0)
         # Where the engine's score is well above that, even the reference's smallest can be compared with it.
         self._floor = floor / (1 + (engine.float().nan_to_num(0) / floor).square()) + 1e-12
         self._centre = self._logits(exact)

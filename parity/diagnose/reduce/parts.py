@@ -38,7 +38,7 @@ class Parts:
     def cut(self, nodes: Sequence[NodeProto]) -> Part:
         graph, names = self.graph, {node.name for node in nodes}
         # A quantiser is part of the layer that reads it, since the runtime fuses the two.
-        waiting, sources = [name for node in nodes for name in reads(node)], {}
+        waiting, sources = [name for node in nodes for name in reads(node)], dict[str, None]()
         while waiting:
             maker = graph.producer.get(name := waiting.pop())
             if maker is not None and (maker.op_type in QUANTISERS or name in self._constants):
