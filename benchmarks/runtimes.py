@@ -7,6 +7,7 @@ ai-edge-quantizer and pnnx. They pin other versions of shared libraries, so give
 import argparse
 import shutil
 import tempfile
+from collections import Counter
 from functools import partial
 from pathlib import Path
 
@@ -84,8 +85,8 @@ def sound(folder: Path, runtime: str, size: int) -> None:
             print(f"  {finding.layer} [{finding.cause}] {finding.message}")
 
 
-def plant(folder: Path, runtime: str, size: int, trials: int, seed: int, photos: int) -> None:
-    rng = np.random.default_rng(seed)
+def plant(folder: Path, runtime: str, size: int, fault: str, trials: int, seed: int, photos: int) -> None:
+    rng = np.random.default_rng([seed, list(FILES).index(runtime)])
 
     def gains(weights: np.ndarray) -> np.ndarray:
         return weights * rng.uniform(0.6, 1, (len(weights), *[1] * (weights.ndim - 1)))
@@ -97,24 +98,25 @@ def plant(folder: Path, runtime: str, size: int, trials: int, seed: int, photos:
         weights[rng.integers(len(weights))] = 0
         return weights
 
-    for fault in ("weights", "scale"):
-        named = passed = 0
-        for trial in range(trials):
-            bits = list(FILES[runtime])[trial % len(FILES[runtime])] if fault == "weights" else 8
-            how = rng.choice([gains, noise, dead_channel] if fault == "weights" else [1 / 16, 1 / 8, 16, 32])
-            with tempfile.TemporaryDirectory() as scratch:
-                source, place = file_of(folder, runtime, bits, size), int(rng.integers(LEARNED))
-                file, layer = planted(source, Path(scratch), place, **{fault: how})
-                findings = run(file, size, photos).findings
-            first = findings[0] if findings else None
+    outcomes: Counter[str] = Counter()
+    while (trial := outcomes.total() - outcomes["refused by the runtime"]) < trials:
+        bits = list(FILES[runtime])[trial % len(FILES[runtime])] if fault == "weights" else 8
+        how = rng.choice([gains, noise, dead_channel] if fault == "weights" else [1 / 16, 1 / 8, 16, 32])
+        with tempfile.TemporaryDirectory() as scratch:
+            source, place = file_of(folder, runtime, bits, size), int(rng.integers(LEARNED))
+            file, layer = planted(source, Path(scratch), place, **{fault: how})
+            results = run(file, size, photos)
+        outcome = "refused by the runtime" if "cannot load" in results.reason else results.verdict
+        if results.findings:
+            first = results.findings[0]
             # ncnn keeps an activation's scale with the convolution that reads it.
-            readers = first.evidence.get("readers", ()) if first and (runtime, fault) == ("ncnn", "scale") else ()
-            right = bool(first) and layer in (first.layer, first.evidence.get("tensor"), *readers)
-            named, passed = named + right, passed + (not findings)
-            if not right:
-                told = f"{first.layer} [{first.cause}] {first.message}" if first else "it passes"
-                print(f"  {bits} bits, {getattr(how, '__name__', how)} at {place} ({layer}): {told}", flush=True)
-        print(f"{runtime}, planted {fault}: named first in {named} of {trials}; {passed} passed", flush=True)
+            readers = first.evidence.get("readers", ()) if (runtime, fault) == ("ncnn", "scale") else ()
+            outcome = "named first" if layer in (first.layer, first.evidence.get("tensor"), *readers) else "misnamed"
+        outcomes[outcome] += 1
+        if outcome != "named first":
+            told = results.findings[0].message if results.findings else results.reason or results.targets[0].notes
+            print(f"  {bits} bits, {getattr(how, '__name__', how)} at {layer}: {outcome}; {told}", flush=True)
+    print(f"{runtime}, planted {fault}: {dict(outcomes)}", flush=True)
 
 
 def speed(folder: Path, runtime: str, size: int) -> None:
@@ -134,11 +136,13 @@ def main() -> None:
     parser.add_argument("--imgsz", type=int, default=320)
     parser.add_argument("--trials", type=int, default=10)
     parser.add_argument("--photos", type=int, default=8)
+    parser.add_argument("--faults", nargs="+", default=["weights", "scale"], choices=["weights", "scale"])
     parser.add_argument("--seed", type=int, default=0)
     given = parser.parse_args()
     for runtime in given.runtimes:
         if given.what == "planted":
-            plant(given.folder.resolve(), runtime, given.imgsz, given.trials, given.seed, given.photos)
+            for fault in given.faults:
+                plant(given.folder.resolve(), runtime, given.imgsz, fault, given.trials, given.seed, given.photos)
         else:
             {"export": export, "sound": sound, "speed": speed}[given.what](given.folder.resolve(), runtime, given.imgsz)
 

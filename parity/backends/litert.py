@@ -119,12 +119,9 @@ class LiteRtEngine(TranslatedEngine):
         return lambda feeds: (self._invoke(interpreter, feeds), lambda key: _real(interpreter, tensors[key]))
 
     def layer_info(self) -> dict[str, LayerInfo]:
-        """The file fixes each kernel's type. FP16 weights are widened as they are loaded."""
-        if self._translation is None:
-            integer = {x.name: any(t and t.scale is not None for t in x.inputs) for x in self._file.operators}
-        else:
-            integer = {name: name in self._translation.integer for name in self._translation.graph.by_name}
-        return {name: LayerInfo("int8" if narrow else "fp32") for name, narrow in integer.items()}
+        """FP16 weights are widened as they are loaded."""
+        integer = {one.name: any(x and x.scale is not None for x in one.inputs) for one in self._file.operators}
+        return self._stated_info(integer, "fp32")
 
 
 def _codes(values: Array, tensor: Tensor) -> Array:

@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, TypeAlias
 
 import numpy as np
 
-from parity.backends.base import Backend, Engine, Probe, Source, Stream
+from parity.backends.base import Backend, Engine, LayerInfo, Probe, Source, Stream
 from parity.core.case import Precision
 from parity.core.errors import InputError, ParityError, UnsupportedError, one_line
 from parity.core.tensors import Array, StageFunction, Tensors, TensorSpec
@@ -130,6 +130,12 @@ class TranslatedEngine(Engine):
     @property
     def notes(self) -> tuple[str, ...]:  # type: ignore[override]
         return self._notes
+
+    def _stated_info(self, layers: Mapping[str, bool], floats: Precision) -> dict[str, LayerInfo]:
+        """Where the file fixes each kernel's type. `layers` tells which of its own are integer ones."""
+        if translation := self._translation:
+            layers = {name: name in translation.integer for name in translation.graph.by_name}
+        return {name: LayerInfo("int8" if integer else floats) for name, integer in layers.items()}
 
     def layer_names(self) -> Sequence[str]:
         return () if self.graph else list(self._keys())

@@ -129,11 +129,7 @@ class NcnnEngine(TranslatedEngine):
         return read
 
     def layer_info(self) -> dict[str, LayerInfo]:
-        if self._translation is None:
-            integer = {layer.name: layer.quantised for layer in self._file.layers}
-        else:
-            integer = {name: name in self._translation.integer for name in self._translation.graph.by_name}
-        return {name: LayerInfo("int8" if narrow else self._floats) for name, narrow in integer.items()}
+        return self._stated_info({layer.name: layer.quantised for layer in self._file.layers}, self._floats)
 
 
 BACKEND = Ncnn
