@@ -5,7 +5,7 @@ function drawCurve(host, { curve, share, max_drop: goal, float_latency_ms: float
   const along = (trial) => (timed ? trial.latency_ms : trial.share);
   const [places, drops] = [[...curve.map(along), ...(timed && float ? [float] : [])], curve.map((trial) => trial.drop)];
   const margin = (largest(places) - smallest(places)) / 20 || 0.01;
-  const x = linear(smallest(places) - margin, largest(places) + margin, timed ? (ms) => `${number(ms)} ms` : percent);
+  const x = linear(timed ? 0 : smallest(places) - margin, largest(places) + margin, timed ? (ms) => `${number(ms)} ms` : percent);
   const y = linear(Math.min(0, ...drops), 1.15 * Math.max(goal, ...drops));
   const chosen = curve.find((trial) => trial.chosen) ?? curve.find((trial) => trial.share === share);
   const chart = plot({ title: `Estimated drop by ${timed ? "time" : "share"}`, height: 220, x, y }, (frame) => {
@@ -13,7 +13,7 @@ function drawCurve(host, { curve, share, max_drop: goal, float_latency_ms: float
     return [
       across(frame, frame.y(goal), "limit"),
       tagAt(frame, frame.left, frame.y(goal) - 6, `goal ${goal}`, ""),
-      timed && float && [upright(frame, frame.x(float), "limit"), tagAt(frame, frame.x(float), frame.top + 10, "float", "")],
+      timed && float && [upright(frame, frame.x(float), "limit"), tagAt(frame, frame.x(float), frame.bottom - 6, "float", "")],
       !timed && line(curve.map(point)), dots(curve.map(point), 6),
       chosen && [dots([point(chosen)], 12), tagAt(frame, point(chosen)[0], point(chosen)[1] - 12, `chosen: ${chosen.label}`, "strong")],
     ];
