@@ -88,8 +88,9 @@ def _of_graph(graph: Graph) -> str:
     if "names" in graph.metadata and graph.metadata.get("task") in (*_BY_TASK, "detect"):  # Ultralytics' export.
         if "GridSample" in operators:
             return "rt-detr"
-        if (by_head := _of_yolo([f"ultralytics.nn.{graph.metadata.get('head')}"], False)) not in (None, "yolov8"):
-            return str(by_head)  # A checkpoint that does not tell its task is exported as `detect`.
+        head = graph.metadata.get("head", "")  # A checkpoint that does not tell its task is exported as `detect`.
+        if by_head := next((family for pattern, family in _BY_HEAD.items() if re.fullmatch(pattern, head)), None):
+            return by_head
         return _BY_TASK.get(graph.metadata["task"], "yolo26" if graph.metadata.get("end2end") == "True" else "yolov8")
     told = FAMILIES.load("yolov8")().graph_settings(graph)
     case = Case("", imgsz=tuple(told.get("imgsz", (640, 640))), names=tuple(told.get("names", ())))
