@@ -1,5 +1,6 @@
 """The files of OpenVINO, LiteRT and ncnn, from the command to the finding."""
 
+import os
 import shutil
 import subprocess
 import sys
@@ -14,6 +15,7 @@ from parity.backends.openvino import OnnxEngine
 from parity.core.case import NcnnSettings, OpenVinoSettings
 from parity.core.errors import InputError
 from parity.execute.plan import plan_targets
+from parity.graph.model import Graph
 from parity.models.job import Job
 from parity.models.reference import Reference
 from tests.backends.native_files import opened, planted, quantise_ncnn, write_ncnn
@@ -115,6 +117,25 @@ def test_openvino_names_saturation_where_its_kernels_have_it():
     assert engine.layer_info()["conv"].precision == "int8"
 
 
+def test_openvinos_own_choice_of_bf16_is_named_where_it_spoils_an_int8_file():
+    """The float convolution takes the difference of two values that BF16 cannot tell apart."""
+    model = onnx.parser.parse_model("""
+        <ir_version: 8, opset_import: ["": 13]>
+        main (float[1,2,8,8] x, float[1,2,8,8] near) => (float[1,2,8,8] rounded, float[1,2,8,8] y)
+        <float one = {1}, uint8 zero = {0}, float[2,2,1,1] w = {1, -1, -1, 1}> {
+            codes = QuantizeLinear(x, one, zero)
+            rounded = DequantizeLinear(codes, one, zero)
+            difference = Conv(near, w)
+            y = Conv(difference, w)
+        }""")
+    near = np.random.default_rng(0).uniform(1000, 1001, (1, 2, 8, 8)).astype(np.float32)
+    feeds = {"x": np.ones_like(near), "near": near}
+    engine = OnnxEngine(Graph(model), "int8", OpenVinoSettings())
+    fault, narrow = engine.explain([feeds]), any("OpenVINO chooses" in note for note in engine.notes)
+    assert (fault and fault.cause) == ("runtime-precision" if narrow else None)
+    assert OnnxEngine(Graph(model), "int8", OpenVinoSettings(**IN_FP32)).explain([feeds]) is None
+
+
 def test_an_installed_runtime_joins_a_run_only_if_it_is_asked_for():
     extras = {"openvino", "litert", "ncnn"}
     assert extras <= set(BACKENDS.names()) and extras.isdisjoint(plan.backend for plan in plan_targets(Job.of()))
@@ -150,9 +171,11 @@ def test_a_file_that_is_cut_short_is_refused_in_one_line(model, part, data, tmp_
     assert "\n" not in str(refusal.value) and not capfd.readouterr().err
 
 
-def test_a_runtime_that_crashes_gives_status_2(tmp_path):
-    """ncnn divides by the stride."""
-    file = write_ncnn(tmp_path / "a.param", ["Input in 0 1 x", "Pooling pool 1 1 x y 1=2 2=0"])
+def test_a_runtime_that_crashes_gives_status_2(tmp_path, monkeypatch):
+    """Which files crash ncnn changes from one version to the next, so a stand-in crashes on any."""
+    (tmp_path / "ncnn.py").write_text("from os import abort as Net")
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)
+    file = write_ncnn(tmp_path / "a.param", ["Input in 0 1 x", "ReLU relu 1 1 x y"])
     text = '<ir_version: 8, opset_import: ["": 17]> main (float[1,3,8,8] x) => (float[1,3,8,8] y) { y = Relu(x) }'
     onnx.save(onnx.parser.parse_model(text), tmp_path / "a.onnx")
     command = (
@@ -170,6 +193,7 @@ def test_a_runtime_that_crashes_gives_status_2(tmp_path):
     ended = subprocess.run(command, capture_output=True, text=True)
     printed = ended.stdout + ended.stderr
     assert ended.returncode == 2 and printed.count("error:") == 1 and "Traceback" not in printed, printed
+    assert "crashed" in printed
 
 
 def test_a_folder_of_two_models_or_one_without_weights_is_refused(data, tmp_path):
