@@ -66,7 +66,9 @@ def _advice(rows: list[StudyRow], images: int) -> str:
     advice = f"Calibrated on {plural(images, 'image')}, {best.calibrator} loses least: an estimated {best.drop:.4f}."
     for row in full:
         if row.drop > 2 * best.drop + 0.002 and row.coverage < best.coverage:
-            advice += f" {row.calibrator} clips: it keeps {row.coverage:.0%} of the typical tensor's range."
+            advice += (
+                f" {row.calibrator.capitalize()} clips: it keeps {row.coverage:.0%} of the typical tensor's range."
+            )
     fewer = [row for row in rows if row.calibrator == best.calibrator and row.images < images]
     if fewer and fewer[-1].drop > 1.25 * best.drop + 0.001:
         return f"{advice} It was still improving at {images} images, so more may help."

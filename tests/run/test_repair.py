@@ -243,3 +243,8 @@ def test_nan_counts_as_losing_everything_even_where_it_costs_no_detection(refere
     spoilt = runtime.verify(Graph(insert_after(model, last, [("poison", "Add", poison)])))
     assert spoilt.figures.loss < 0.001 and spoilt.figures.drop == 1
     assert "NaN" in spoilt.target.notes[-1]
+
+
+def test_onnx_runtime_keeps_in_float_what_integers_would_slow_or_coarsen(story):
+    kept = {layer.name for layer in story[0].repair.float_layers}
+    assert {f"/detect/box.{level}/box.{level}.2/Conv" for level in range(3)} < kept

@@ -92,6 +92,8 @@ def check_repair(reference: Reference, plan: TargetPlan, out: OutFolder, ort_def
         after=after.figures,
     )
     repair.summary = summary(repair)
+    if (point := search.point(count)).latency_ms:  # It has now been timed for longer.
+        point.latency_ms = after.figures.latency_ms
     if plan.backend == "tensorrt":
         repair.build_command = trtexec_command(
             str(out.claim(REPAIRED)), str(out.claim(REPAIRED).with_suffix(".engine"))

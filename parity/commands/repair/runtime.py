@@ -1,5 +1,6 @@
 """The runtime that a repair is for: running candidates on it, verifying one, and timing them."""
 
+import sys
 import time
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
@@ -37,8 +38,8 @@ from parity.models.source import ModelSource
 
 ENOUGH_IMAGES = 30
 """On fewer, an accuracy measured with labels is mostly chance, and the estimate is the steadier figure."""
-_CPU_CLOCK_TICKS = 0.05
-"""In seconds. A shorter CPU time is too coarse on some systems."""
+_CPU_CLOCK_TICKS = 0.1 if sys.platform == "win32" else 0.0
+"""In seconds. A shorter CPU time is too coarse to use."""
 _TURNS, _RUNS, _TIMING_SECONDS = 10, 4, 3.0
 
 

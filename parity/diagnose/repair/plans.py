@@ -1,5 +1,6 @@
 """For each precision: how to build the model, and the order in which layers are worth keeping in float."""
 
+import math
 from collections import defaultdict
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
@@ -18,7 +19,7 @@ from parity.graph.calibrate import calibrate
 from parity.graph.convert import to_float_type
 from parity.graph.integers import Ranges, bias_of, grids, to_integers
 from parity.graph.model import FLOAT_TYPES, FP16_MAX, Graph
-from parity.graph.placement import TENSORRT, Form, place
+from parity.graph.placement import TENSORRT, Form, place, useful_range
 from parity.graph.quantise import WeightedLayer, default_layers, insert, weighted_layers
 
 if TYPE_CHECKING:
@@ -113,18 +114,24 @@ def fp8_plan(graph: Graph, ranges: Mapping[str, float], judge: Judge, costs: Map
 
 def _candidates(graph: Graph, costs: Mapping[str, int], form: Form) -> tuple[list[WeightedLayer], list[str]]:
     """The layers to quantise, and the names of those that never are."""
-    usual, layers, always = {layer.name for layer in default_layers(graph)}, [], []
-    for layer in weighted_layers(graph):
+    every, usual, total = weighted_layers(graph), {layer.name for layer in default_layers(graph)}, sum(costs.values())
+    fused = place(graph, (layer for layer in every if layer.name in usual or len(layer.values) > 1), form).nodes
+
+    def stays_float(layer: WeightedLayer) -> bool:
+        node, share = graph.by_name[layer.name], costs[layer.name] / (total or 1)
         # Such as a DFL convolution: it saves nothing in INT8, and a few images do not show all that it loses.
-        useless = layer.name not in usual and costs[layer.name] < sum(costs.values()) / 1000
-        # Between two integer layers, though, even a small one would cost two changes of type and layout.
-        useless &= not (form.whole_convolutions and layer.values.ndim == 4 and len(layer.values) > 1)
-        first = layer.activation not in graph.producer and layer.values.ndim == 4 and len(usual) > 1
-        useless |= first and layer.values[0].size < form.narrowest_first
-        if useless or graph.by_name[layer.name].op_type in form.without:
-            always.append(layer.name)
-        else:
-            layers.append(layer)
+        useless = layer.name not in usual and share < 0.001
+        if not (form.whole_convolutions and node.op_type == "Conv"):
+            return useless or node.op_type in form.without
+        first = layer.activation not in graph.producer and layer.values[0].size < form.narrowest_first and share < 0.1
+        # In integers its output would have 8 bits, which is too coarse for coordinates, though not for logits.
+        last = not any(reader.name in fused for reader in graph.consumers.get(node.output[0], ()))
+        coarse = last and share < 0.01 and not math.isfinite(useful_range(graph, node.output[0])[0])
+        # Between two integer layers, even a small one in float would cost two changes of type and layout.
+        return first or (coarse and layer.name in usual) or (useless and len(layer.values) == 1)
+
+    always = [layer.name for layer in every if stays_float(layer)]
+    layers = [layer for layer in every if layer.name not in always]
     if not layers:
         raise UnsupportedError(f"{form.runtime} has no integer kernel for any weighted layer of this graph")
     return layers, always
