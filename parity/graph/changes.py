@@ -142,12 +142,15 @@ def _other_constant(ours: list[Unit], theirs: list[Unit]) -> Change | None:
 
 
 def _without(these: list[Unit], others: list[Unit]) -> list[Unit]:
-    """Those that compute something, less one for each of `others` with the same operator."""
+    """Those that compute something, less one for each of `others` with the same operator.
+
+    They are matched from the end, since a fault leaves the sound nodes after it unpaired, and not those before it.
+    """
     left, found = Counter(unit.op for unit in others), []
-    for unit in these:
+    for unit in reversed(these):
         left[unit.op] -= 1
         found += [unit] if left[unit.op] < 0 and unit.op not in _PLUMBING else []
-    return found
+    return found[::-1]
 
 
 def _named(some_units: list[Unit]) -> str:

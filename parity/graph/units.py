@@ -77,7 +77,8 @@ class Unit:
         if self.settings != reference.settings:
             names = sorted({name for name, _ in self.settings.items() ^ reference.settings.items()})
             text = "; ".join(
-                f"its {name} is {self.shown(name)}, but the reference's is {reference.shown(name)}" for name in names
+                f"its attribute {name} is {self.shown(name)}, but the reference's is {reference.shown(name)}"
+                for name in names
             )
             resize = self.node.op_type == "Resize" and set(names) & set(_RESIZE_MODES)
             return Difference("resize-mode" if resize else "changed-attribute", text)

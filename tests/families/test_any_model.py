@@ -24,7 +24,7 @@ from parity.models.job import Job
 from parity.models.reference import Reference
 from tests.families.tiny_bert import export, write_bert
 
-TEXTS = np.random.default_rng(0).integers(120, size=(60, 6))
+TEXTS = [np.random.default_rng(index).integers(120, size=6 + index % 3) for index in range(60)]
 
 
 @pytest.fixture(scope="module")
@@ -97,7 +97,7 @@ GELU, NORM = "bert.encoder.layer.1.intermediate.intermediate_act_fn", "bert.embe
             "GELU with Tanh, but the reference computes GELU with Erf",
         ),
         ((GELU, nn.ReLU()), {}, GELU, "changed-operator", "it computes Relu"),
-        ((f"{NORM}.eps", 1e-5), {}, NORM, "changed-attribute", "its epsilon is 1e-05, but the reference's is 1e-12"),
+        ((f"{NORM}.eps", 1e-5), {}, NORM, "changed-attribute", "epsilon is 1e-05, but the reference's is 1e-12"),
         (
             (f"{NORM}.eps", 1e-5),
             {"opset": 14},
@@ -125,7 +125,7 @@ def test_an_attribute_is_given_with_both_values(tmp_path):
     onnx.save(model, tmp_path / "b.onnx")
     (finding,) = api.run(weights=tmp_path / "a.onnx", deployed=tmp_path / "b.onnx", out=tmp_path / "out").findings
     assert (finding.layer, finding.module, finding.cause) == ("/1/HardSigmoid", "1", "changed-attribute")
-    assert "its alpha is 0.2, but the reference's is 0.166667" in finding.message
+    assert "its attribute alpha is 0.2, but the reference's is 0.166667" in finding.message
 
 
 def test_a_fused_graph_keeps_its_layers(run, bert, tmp_path):

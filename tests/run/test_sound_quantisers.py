@@ -147,6 +147,32 @@ def test_the_scale_of_one_live_channel_is_a_symptom(reference_of):
     assert found["/2/Conv"] == "a scale of its weights is 30 times too large for them"
 
 
+class Residual(nn.Module):
+    """Its input is cut in two and joined again, as by YOLOX's first layer."""
+
+    def __init__(self, dropped=None):
+        super().__init__()
+        torch.manual_seed(0)
+        self.first, self.dropped = nn.Conv2d(6, 8, 1), dropped
+        self.blocks = nn.ModuleList(nn.Conv2d(8, 8, 1) for _ in range(5))
+
+    def forward(self, x):
+        x = self.first(torch.cat([x[..., ::2], x[..., 1::2]], 1))
+        for index, block in enumerate(self.blocks[:-1]):
+            x = block(x).tanh() if index == self.dropped else x + block(x).tanh()
+        return self.blocks[-1](x)
+
+
+def test_one_dropped_residual_is_named_once(reference_of):
+    assert wrong_layers(reference_of(exported(Residual())), exported(Residual(1))) == [("/Add_1", "missing-node")]
+
+
+def test_calibration_on_smaller_inputs_is_seen_behind_slices(reference_of):
+    graph = exported(Residual())
+    target = quantise(graph, [{"x": one["x"] / 255} for one in FEEDS])
+    assert [f.cause for f in blame_on(ablation(reference_of(graph), target), True).findings] == ["calibration-input"]
+
+
 def test_a_bias_that_is_added_to_the_codes(data, photos):
     graph = Graph.load(data / "field/yolov8n_operators.onnx")
     reference = Reference(Job.of("yolov8", weights=data / "models/yolov8n.pt", images=photos, limit=1))

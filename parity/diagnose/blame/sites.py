@@ -75,6 +75,12 @@ def origin(graph: Graph, tensor: str, through_movers: bool = False) -> NodeProto
     return node
 
 
+def is_input(graph: Graph, tensor: str) -> bool:
+    """Whether it holds only the values of the graph's inputs, however they were cut and joined."""
+    node = origin(graph, tensor, through_movers=True)
+    return node is None or (node.op_type == "Concat" and all(is_input(graph, name) for name in node.input))
+
+
 def _readers(graph: Graph, tensor: str) -> Iterator[str]:
     for node in graph.consumers.get(tensor, ()):
         if node.op_type in QUANTISERS or node.op_type == "Cast":

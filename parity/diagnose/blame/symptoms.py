@@ -9,7 +9,7 @@ import torch
 
 from parity.diagnose.blame.ablation import Ablation
 from parity.diagnose.blame.form import wrong_axis
-from parity.diagnose.blame.sites import Site, mismatched, origin
+from parity.diagnose.blame.sites import Site, is_input, mismatched, origin
 from parity.diagnose.blame.survey import Reading
 from parity.diagnose.blame.weights import misfit
 from parity.graph.model import WEIGHTED, Graph
@@ -74,7 +74,7 @@ def _activation(graph: Graph, site: Site, reading: Reading) -> Symptom | None:
     oversize = max(-low, high) / reading.peak
     # A range that is not symmetric goes below zero only if calibration saw such values.
     never_negative = reading.low >= 0 and -low > (high - low) / 4 and abs(low + high) > 2 * step
-    if maker is None and (never_negative or oversize >= OVERSIZE or outside >= 0.4 * reading.peak):
+    if is_input(graph, site.tensor) and (never_negative or oversize >= OVERSIZE or outside >= 0.4 * reading.peak):
         return Symptom("input", f"the input's scale {holds}")
     # Rounding alone makes an error of a twelfth of a squared step, or about 3% of the value in FP8.
     rounding = reading.signal / 1000 if quantiser.is_float else reading.count * step * step / 12
