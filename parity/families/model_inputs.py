@@ -75,11 +75,13 @@ class ModelInputs:
             raise InputError(f"--{given[0].replace('_', '-')} is for generated inputs; leave it or --inputs out")
         if not self.is_text(source):
             return find_tensors(source, self.declared, case.limit)
+        if not (path := Path(source).expanduser()).is_file():
+            raise InputError(f"{source}: no such file")
         # Padding shows a dropped mask. It also moves dynamic INT8's scales, and with them the results.
         masked = any(is_mask(spec.name) and spec.used for spec in self._deployed_signature)
         padded = not (self.deployed and self.deployed.precision in QUANTISED and masked)
         tokenizer = hub.load_tokenizer(self._tokenizer(source), case.trust)
-        return find_texts(Path(source).expanduser(), tokenizer, self.signature, padded)
+        return find_texts(path, tokenizer, self.signature, padded)
 
     def _tokenizer(self, source: str) -> str:
         if self.case.tokenizer or self.hub_model:

@@ -55,6 +55,13 @@ def test_generated_inputs_are_valid_varied_and_seeded():
     assert "not what quantisation costs" in input_notes(samples, lambda sample: sample.tensors)[0]
 
 
+def test_a_decoders_cache_starts_empty():
+    row = generate((*TEXT, ModelInput("past_key_values.0.key", "float32", (None, 4, None, 8))), 1, None, None)[
+        0
+    ].tensors
+    assert row["past_key_values.0.key"].shape == (len(row["ids"]), 4, 0, 8)
+
+
 @pytest.mark.parametrize(("shapes", "ranges"), [("ids:3x7", "ids:5..6"), ("ids:[3,7]", "ids:[5,6]")])
 def test_shapes_and_ranges_as_options(shapes, ranges):
     row = generate(TEXT, 2, shapes, ranges)[1].tensors

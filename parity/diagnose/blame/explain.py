@@ -150,10 +150,11 @@ def spread_thin(search: CulpritSearch) -> Finding:
     }
     layers = {site.layer for site in live}
     message = (
-        f"the {ablation.pipeline.unit} {'still ' if search.undone else ''}differ by {search.left.loss:.0%}, from many "
-        f"small errors in {len(layers)} layers; no single layer is to blame. Alone, rounding the weights changes them "
-        f"by {scores['weights'].loss:.0%}, rounding the activations by {scores['rounding'].loss:.0%}, and clipping "
-        f"the activations by {scores['clipping'].loss:.0%}"
+        f"no single layer is to blame: {len(layers)} layers each add a small error. On the "
+        f"{plural(ablation.used, 'input')} that blame used, the {ablation.pipeline.unit} {'still ' if search.undone else ''}"
+        f"differ by {search.left.loss:.0%}. Alone, rounding the weights changes them by "
+        f"{scores['weights'].loss:.0%}, rounding the activations by {scores['rounding'].loss:.0%}, and clipping "
+        f"those by {scores['clipping'].loss:.0%}"
     )
     worst = max(scores, key=lambda name: scores[name].distortion)
     fix = "Use a wider precision."
