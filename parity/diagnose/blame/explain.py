@@ -151,8 +151,9 @@ def spread_thin(search: CulpritSearch) -> Finding:
     layers = {site.layer for site in live}
     message = (
         f"no single layer is to blame: {len(layers)} layers each add a small error. On the "
-        f"{plural(ablation.used, 'input')} that blame used, the {ablation.pipeline.unit} {'still ' if search.undone else ''}"
-        f"differ by {search.left.loss:.0%}. Alone, rounding the weights changes them by "
+        f"{plural(ablation.used, 'input')} that blame used, the {ablation.pipeline.unit} differ by "
+        f"{search.left.loss:.0%}{' after the fixes above' if search.undone else ''}. "
+        "Alone, rounding the weights changes them by "
         f"{scores['weights'].loss:.0%}, rounding the activations by {scores['rounding'].loss:.0%}, and clipping "
         f"those by {scores['clipping'].loss:.0%}"
     )

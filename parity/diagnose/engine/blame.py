@@ -106,12 +106,14 @@ class EngineBlame:
     def _reproduced(self, chosen: tuple[str, ...]) -> bool:
         """Whether the replay loses as much as the runtime did."""
         ablation, pipeline = self._ablation(chosen), self.reference.pipeline
-        (replayed,) = ablation.evaluate([ablation.without()])
-        real = sum((self.check.agreements[name] for name in chosen), Agreement())
-        if self.engine.precision not in QUANTISED:
+        quantised = self.engine.precision in QUANTISED
+        for _ in ablation.rounds():  # The worst inputs are enough to say yes.
+            (replayed,) = ablation.evaluate([ablation.without()], with_drop=True)
+            real = sum((self.check.agreements[name] for name in chosen[: ablation.used]), Agreement())
+            if quantised and replayed.loss >= min(0.9 * real.loss, real.loss - 2 * MATERIAL):
+                return True
+        if not quantised:
             return real.loss > USUAL["int8"] and replayed.loss > real.loss / 2
-        if replayed.loss >= min(0.9 * real.loss, real.loss - 2 * MATERIAL):
-            return True
         sides = ((t["engine"], self.subject.network.run([t[pipeline.before.name]])[0]) for _, t in ablation.cases)
         distortion = sum(float(pipeline.distortion(*([*map(as_tensor, x.values())] for x in pair))) for pair in sides)
         return not far_worse(distortion, replayed.distortion, replayed.images)
