@@ -60,7 +60,7 @@ class GateResult:
             worst = dict.fromkeys([*(changed.name for changed in accuracy.changed), *accuracy.suspects])
             target.images = [shown[name] for name in worst if name in shown]
             if evidence.stages:
-                target.notes.append(f"stages and layers were checked on {plural(len(self.suspects), 'image')}")
+                target.notes.append(f"the checks of `parity run` were made on {plural(len(self.suspects), 'image')}")
         repeated = [x for x in evidence.findings if self.engine_problem and x.message.startswith(self.engine_problem)]
         for finding in self.findings if repeated else ():
             finding.fix = finding.fix or repeated[0].fix
