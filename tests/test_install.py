@@ -42,8 +42,9 @@ def python(tmp_path):
         for name in names:
             wants = ["Requires-Dist: opencv-python-headless", "Requires-Dist: plots"] if module == "ultralytics" else []
             wheel(tmp_path, name, "9", module, *wants)
-    for name, version in ("numpy", "1.26"), ("numpy", "2"), ("torch", "2.5.0a0+nv"), ("torch", "2.1"), ("plots", "1"):
-        wheel(tmp_path, name, version, name)
+    for name, versions in {"numpy": ["1.26", "2"], "torch": ["2.1", "2.5.0a0+nv", "2.9"], "plots": ["1"]}.items():
+        for version in versions:
+            wheel(tmp_path, name, version, name)
     wheel(tmp_path, "rich", "1", "rich")
     wheel(tmp_path, "rich", "2", "rich", "Requires-Dist: numpy>=2")
     venv.create(tmp_path / "env", symlinks=True)

@@ -36,7 +36,7 @@ def _levels(path: Path) -> Array:
     try:
         with Image.open(path) as image:
             mask = np.asarray(image).astype(np.int32)
-    except (OSError, SyntaxError, ValueError, Image.DecompressionBombError) as error:
+    except (OSError, SyntaxError, ValueError, ImportError, Image.DecompressionBombError) as error:
         raise InputError(f"{path}: not a readable PNG") from error
     if mask.ndim == 2:
         return mask
