@@ -4,7 +4,6 @@ With `--reduce`: `parity reduce` against `polygraphy debug reduce`, on YOLOv8n i
 """
 
 import argparse
-import re
 import sys
 import tempfile
 import time
@@ -109,21 +108,13 @@ def reduce(folder: Path, patience: int) -> None:
     tool = sys.executable, "-c", "import sys; from polygraphy.tools._main import main; sys.exit(main())"
     rtx = {"POLYGRAPHY_USE_TENSORRT_RTX": int(library.is_rtx())}
     check = *tool, "run", "polygraphy_debug.onnx", "--trt", "--onnxrt", "--strongly-typed", "--atol", "1", "--rtol", "1"
-    check += (
-        "--check-error-stat",
-        "mean",
-        "--graph-optimization-level",
-        "ORT_DISABLE_ALL",
-        *["--use-gpu"] * library.is_rtx(),
-    )
+    check += ("--check-error-stat", "mean", "--graph-optimization-level", "ORT_DISABLE_ALL")
     command = "debug", "reduce", file, "-o", "reduced.onnx", "--mode", "bisect", "--show-output", "--check", *check
     theirs = measure("timeout", patience, *tool, *command, expect=(0, 1, 124), cwd=folder, **rtx)
     left = len(onnx.load(folder / "reduced.onnx").graph.node) if (folder / "reduced.onnx").exists() else None
     print(f"polygraphy debug reduce {theirs}, status {theirs.status} (124: stopped), {left} nodes left")
-    print(
-        *(line for line in theirs.output.splitlines() if re.search("Finished .* iter|FAILED . Output|\\[!", line)),
-        sep="\n",
-    )
+    if "Difference exceeds tolerance" not in theirs.output:  # It takes any error of the check for the fault.
+        raise SystemExit(f"its check never compared outputs, so that time means nothing:\n{theirs.output[-2000:]}")
 
 
 def main() -> None:

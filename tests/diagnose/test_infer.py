@@ -9,7 +9,8 @@ from onnx import numpy_helper
 
 from parity import api
 from parity.diagnose.infer.explain import explain_outputs
-from parity.diagnose.infer.precision import infer_precision
+from parity.diagnose.infer.network import Network
+from parity.diagnose.infer.precision import infer_precision, rounding_scores
 from parity.graph.model import Graph
 from parity.graph.quantise import default_layers
 from parity.graph.session import Session
@@ -97,6 +98,17 @@ def test_fp16_with_a_wrong_layer_is_not_taken_for_int8(reference, layer, size):
 
     engine = engines.in_half(engines.with_constant(reference.graph, layer, 1, noisy))
     assert infer_precision(reference, observed(reference, engine), rerun(engine)) is None
+
+
+@pytest.mark.parametrize("power", [0, 1, 9])
+@pytest.mark.parametrize("sign", [-1, 1])
+def test_a_pull_on_the_size_of_the_weights_matches_no_rounding(reference, power, sign):
+    """As a wrong gain or a clipped range makes one: on all weights alike, or on the largest."""
+    emulated = Network(reference.graph)
+    weights = {name: emulated.weight(name).clone() for name in CONVS}
+    for weight in weights.values():
+        weight.grad = sign * weight.sign() * (weight.abs() / weight.abs().amax((1, 2, 3), True)) ** power
+    assert max(rounding_scores(emulated, weights).values()) < 4
 
 
 def test_int8_with_float_weights_is_told_by_its_roughness(reference):
@@ -201,6 +213,14 @@ def test_entropy_calibration_of_yolov8n_is_named_with_what_min_max_would_bring_b
     assert finding.evidence["loss_after_fix"] < finding.evidence["loss"] / 2
 
 
+def test_outputs_on_one_scale_are_named_and_no_layer(yolo):
+    seen = observed(yolo, yolo.graph)
+    for one in seen:
+        one.outputs["output0"][:] = np.round(one.outputs["output0"] / 1.2) * 1.2
+    told = explain_outputs(yolo, seen, "engine")
+    assert (told.precision, told.findings[0].layer, told.findings[0].cause) == ("int8", None, "shared-scale")
+
+
 def test_a_run_on_dumps_names_the_layer_of_yolov8n(yolo, tmp_path):
     layer = "/model.6/cv1/conv/Conv"
     engine = engines.in_half(engines.with_constant(yolo.graph, layer, 1, lambda weights: weights * 1.1))
@@ -218,3 +238,30 @@ def test_a_run_on_dumps_names_the_layer_of_yolov8n(yolo, tmp_path):
         True,
     )
     assert "weights are 1.1 times" in finding.message
+
+
+@pytest.mark.parametrize(
+    ("change", "words"),
+    [
+        (lambda x: x / 4, "0.25 times the reference's"),
+        (lambda x: 1 / (1 + np.exp(-x)), "the sigmoid of the reference's"),
+    ],
+)
+def test_scores_that_were_changed_after_the_network_name_no_layer(yolo, change, words):
+    seen = observed(yolo, yolo.graph)
+    for one in seen:
+        one.outputs["output0"][:, 4:] = change(one.outputs["output0"][:, 4:])
+    (finding,) = explain_outputs(yolo, seen, "engine", "fp16").findings
+    assert finding.layer is None and f"rows from 4 to 83 of output0 is {words}" in finding.message
+
+
+def test_rows_that_topk_sorts_are_followed(tmp_path):
+    model = network()
+    model.graph.node[-1].output[0] = "dense"
+    model.graph.initializer.append(numpy_helper.from_array(np.int64([32]), "k"))
+    model.graph.node.append(onnx.helper.make_node("TopK", ["dense", "k"], ["y", "order"], "sort"))
+    reference = reference_in(tmp_path, model)
+    wrong = engines.with_constant(reference.graph, "c3", 1, lambda weights: weights * 1.002)
+    assert (
+        "c3" in explained(reference, wrong, "fp32").findings[0].evidence["span"]
+    )  # Past a ReLU, c2's gain is the same.

@@ -17,6 +17,7 @@ from parity.diagnose.infer.observed import Observed
 from parity.diagnose.infer.overflow import nonfinite_overlap, overflow
 from parity.diagnose.infer.precision import BY_CHANNEL, Rounding, precision_of
 from parity.diagnose.infer.recipes import Recipes
+from parity.diagnose.infer.rescaled import rescaled_outputs
 from parity.diagnose.infer.trials import Suspect, Trials, explained
 from parity.diagnose.stale import foreign_names
 from parity.graph.convert import emulate_rounding, widen
@@ -110,12 +111,16 @@ class _Inquiry:
         if told.precision in (None, "int8"):
             found += [trials.confirmed(trials.refined(suspect, 3)) for suspect in recipes.suspects(self.cache)]
         recipe = _best_recipe(found)
-        ranked = locate.rank_layers(trials, recipe.explained if recipe and recipe.kind != "cache" else 0)
+        rescaled = locate.by_promise(map(trials.confirmed, rescaled_outputs(trials)))[:1]
+        known = [*rescaled, *([recipe] if recipe and recipe.kind != "cache" else [])]
+        ranked = locate.rank_layers(trials, max((suspect.explained for suspect in known), default=0))
         ranked = locate.by_promise([*ranked, *([trials.confirmed(overflowing)] if overflowing else [])])
-        told.suspects = locate.by_promise([*found, *ranked])
+        told.suspects = locate.by_promise([*found, *ranked, *rescaled])
         located = locate.decide(self.network, [s for s in ranked if not self._is_dead or s.explained >= locate.CERTAIN])
         recipe = recipe if recipe and self._convinces(trials, recipe) else None
-        if located and not (recipe and _outweighs(recipe, located.suspect)):
+        if rescaled and self._is_after_the_layers(rescaled[0], located, recipe):
+            self._report(rescaled[0], (), self._basis(trials, rescaled[0]))
+        elif located and not (recipe and _outweighs(recipe, located.suspect)):
             self._report(located.suspect, located.span, self._basis(trials, located.suspect))
         elif recipe and (self._is_dead or not ranked or _outweighs(recipe, ranked[0])):
             told.precision = "int8"
@@ -126,6 +131,15 @@ class _Inquiry:
             self._report(replace(suspect, explained=in_file), (), "its error")
         else:
             told.notes.append(self._nothing(trials, recipes))
+
+    def _is_after_the_layers(self, rescaled: Suspect, located: locate.Located | None, recipe: Suspect | None) -> bool:
+        """It wins a tie, unless the layer is the last one and so does the very same thing."""
+        if rescaled.explained_there < _LEAST_RECIPE or (recipe and recipe.explained > rescaled.explained / 2):
+            return False
+        if located is None:
+            return rescaled.explained_there >= locate.MOST
+        last = self.network.depths[located.span[0]] == 0
+        return rescaled.explained > located.suspect.explained + (0.002 if last else -0.05)
 
     def _convinces(self, trials: Trials, recipe: Suspect) -> bool:
         """It reproduces the error, and the harm too."""
@@ -196,7 +210,7 @@ class _Inquiry:
         return totals[0].loss, totals[1].loss
 
     def _basis(self, trials: Trials, suspect: Suspect) -> str:
-        where = " in the outputs that this node feeds" if suspect.reach < 0.9 else ""
+        where = " in the outputs that this changes" if suspect.reach < 0.9 else ""
         return f"its error{where}, on {plural(len(trials.confirming), 'input')} that the fit did not use"
 
     def _nothing(self, trials: Trials, recipes: Recipes) -> str:

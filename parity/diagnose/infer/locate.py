@@ -1,7 +1,7 @@
 """Finding the layer whose fault reproduces the engine's error, by a race in which the weak drop out early."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from parity.diagnose.infer.channels import ChannelFit
 from parity.diagnose.infer.faults import simple_faults
@@ -19,8 +19,9 @@ MARGIN = 0.2
 """A rival is ruled out if the best explains this share of what the rival leaves."""
 WIDEST_SPAN = 3
 
-_FAR_FROM_LINEAR = ("missing", "leaky", "ReLU")
-"""These can wreck a network, and then a gradient says nothing of them."""
+_WRECKING = {"missing": (0,), "ReLU": (0,), "leaky": (0.1,)}
+_WRECKING_IF_LARGE = {"bias is": (-1, 1), "clip 1": (-4,)}
+"""Kinds of suspect, with values."""
 _GATHERING = 3.0
 """How many times denser the error is in a branch than elsewhere."""
 _NOISE_MARGIN = 1.5
@@ -43,7 +44,7 @@ def rank_layers(trials: Trials, to_beat: float = 0.0) -> list[Suspect]:
     simple = screen(trials, simple_faults(trials), list(fits.values()))
     found = _best_of(trials, _distinct(simple)[:_SHORTLIST])
     if not _settled(found, to_beat):
-        found += _best_of(trials, [s for s in _distinct(simple)[_SHORTLIST:] if s.kind in _FAR_FROM_LINEAR], 3, found)
+        found += _best_of(trials, _far_from_linear(trials, _distinct(simple)), 3, found)
     if not _settled(found, to_beat):
         found += _race(network, {name: fit for name, fit in fits.items() if fit.usable}, found)
     # A simple fault far from linear can slip through the screen, but its look-alikes lie beside it.
@@ -55,6 +56,13 @@ def rank_layers(trials: Trials, to_beat: float = 0.0) -> list[Suspect]:
             for cause in dict.fromkeys(suspect.cause for suspect in there):
                 found += _best_of(trials, [suspect for suspect in there if suspect.cause == cause], 1, found)
     return by_promise(found)
+
+
+def _far_from_linear(trials: Trials, simple: Sequence[Suspect]) -> list[Suspect]:
+    """Faults that can wreck a network. Then a gradient says nothing of them, and each has to be run."""
+    large = float(trials.fitting[0].noise.square().sum()) < 0.2 * trials.fitting[0].energy
+    values: dict[str, tuple[float, ...]] = {**_WRECKING, **(_WRECKING_IF_LARGE if large else {})}
+    return [replace(s, value=value, step=s.step and 0.1) for s in simple for value in values.get(s.kind, ())]
 
 
 def _settled(found: Sequence[Suspect], to_beat: float) -> bool:

@@ -188,8 +188,12 @@ def _sums(network: Network, name: str, gradient: Tensor) -> Tensor:
     stride = -(-rows.numel() // _SAMPLED_WEIGHTS) | 1
     rows, plain = rows[:, ::stride], plain[:, ::stride]
     moved = torch.stack([rounding.function(rows, *limits[rounding.by_channel]) for rounding in ROUNDINGS]) - rows
-    # Weights near zero mostly move one way, which would look like a wrong gain.
-    moved = (moved * (moved.abs() * 2 < rows.abs())).flatten(1)
+    # Weights within a step of zero mostly move one way, and so does the one that sets the scale, as with a wrong gain.
+    on_grid = moved.new_tensor([rounding.precision == "int8" for rounding in ROUNDINGS])[:, None, None]
+    (low, high), least = limits[True], 3 * moved.abs().amax(2, True) * on_grid
+    outward = (rows.sign() * (((rows + moved).abs() > least) & (low < rows) & (rows < high))).flatten(1)
+    growth = moved.flatten(1) * outward  # Small weights are the commoner, so on average the others grow a little.
+    moved = (growth - growth.sum(1, True) / outward.abs().sum(1, True).clamp(min=1)) * outward
     wanted = torch.stack([plain.flatten(), _whitened(plain).flatten()], 1)
     return torch.stack([moved @ wanted, moved.square() @ wanted.square()], -1)
 
