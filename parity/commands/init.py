@@ -1,5 +1,6 @@
 """Writing a case file for a model, from what the model tells of itself."""
 
+import contextlib
 import json
 import os
 import re
@@ -17,6 +18,7 @@ from parity.core.words import shapes_text
 from parity.families import FAMILIES
 from parity.families.recognition import NO_FAMILY, recognise
 from parity.io.code import names_code
+from parity.models.default_family import DEFAULT_MODEL
 from parity.models.job import Job
 from parity.models.reference import Reference
 
@@ -73,9 +75,12 @@ def _recognise(job: Job, search: bool) -> tuple[Reference, list[str]]:
     """The reference in the first family that fits its outputs, and the other families that would."""
     refusals: list[InputError] = []
     found: list[Reference] = []
-    for name in dict.fromkeys(
-        [job.model, *(other for other in FAMILIES.names() if search and other not in _NEED_NAMING)]
-    ):
+    if search and job.family.name == NO_FAMILY:  # Its inputs may be tensors.
+        with contextlib.suppress(InputError):
+            if (reference := Reference(job)).input_stage.output != "image":
+                return reference, []
+    others = [name for name in (job.family.name, DEFAULT_MODEL, *FAMILIES.names()) if name not in _NEED_NAMING]
+    for name in dict.fromkeys(others) if search and not job.case.decode.function else [job.model or job.family.name]:
         if found and not FAMILIES.load(name)().fits(found[0].case, found[0].output_specs):
             continue
         try:

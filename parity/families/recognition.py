@@ -2,13 +2,13 @@
 
 import re
 from collections.abc import Collection
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from msgspec.structs import replace
-
-from parity.core.case import Case, DecodeSettings
+from parity.core.case import Case
 from parity.families import FAMILIES, archives, grids
+from parity.families.ultralytics import names_in
 from parity.graph.model import Graph
 
 if TYPE_CHECKING:
@@ -32,6 +32,7 @@ _BY_CLASS = {
     r"transformers\..*ForSemanticSegmentation|segmentation_models_pytorch\..*": "unet",
     r"yolox\.models\.yolox\.YOLOX": "yolox",
 }
+_USUAL_SIDE = 640
 _IMAGENET_CLASSES = (1000, 1001)
 
 
@@ -92,19 +93,20 @@ def _of_graph(graph: Graph) -> str:
         if by_head := next((family for pattern, family in _BY_HEAD.items() if re.fullmatch(pattern, head)), None):
             return by_head
         return _BY_TASK.get(graph.metadata["task"], "yolo26" if graph.metadata.get("end2end") == "True" else "yolov8")
-    told = FAMILIES.load("yolov8")().graph_settings(graph)
-    case = Case("", imgsz=tuple(told.get("imgsz", (640, 640))), names=tuple(told.get("names", ())))
-    case = replace(case, decode=DecodeSettings(nms_free=told.get("decode", {}).get("nms_free")))
+    shape, names = graph.inputs[0].shape, names_in(graph)
+    height, width = (side or _USUAL_SIDE for side in (shape[2:] if shape[1] == 3 else shape[1:3]))
+    case = Case("", imgsz=(height, width), names=tuple(names))
     last = next((node.op_type for node in graph.nodes if outputs[0].name in node.output), "")
     first_operators = {node.op_type for node in graph.consumers.get(graph.inputs[0].name, ())}
     sizes, named = outputs[0].sizes, {output.name for output in outputs}
-    is_dense = len(sizes) == 3 and sizes[2] in grids.cell_counts(case) and "Sigmoid" in operators
+    if len(sizes) == 3 and outputs[0].shape[2] is None and {"Sigmoid", "Softmax"} <= operators:  # Any input size.
+        outputs = (replace(outputs[0], shape=(*sizes[:2], max(grids.cell_counts(case)))), *outputs[1:])
+    is_dense = len(sizes) == 3 and (outputs[0].sizes[2] in grids.cell_counts(case) or sizes[1] == 4 + len(names))
     evidence = {
         "rt-detr": "pred_boxes" in named and {"GridSample", "TopK"} <= operators,
         "detr": "pred_boxes" in named,
         "yolov8-seg": is_dense,
-        # Without class names, key points and angles would pass for scores.
-        "yolov8": (is_dense and _ends_in_boxes_and_scores(graph)) or bool(told.get("decode", {}).get("raw")),
+        "yolov8": (is_dense and not _ends_in_extras(graph)) or len(sizes) == 4,
         "yolo26": {"TopK", "Mod"} <= operators and "GridSample" not in operators,
         "yolov5": len(sizes) == 3 and "Sigmoid" in operators,
         "yolox": "Slice" in first_operators,
@@ -117,12 +119,14 @@ def _of_graph(graph: Graph) -> str:
     return next(fitting, NO_FAMILY)
 
 
-def _ends_in_boxes_and_scores(graph: Graph) -> bool:
-    """Whether the last Concat joins just two tensors, and not a third of key points or angles."""
-    producers = {name: node for node in graph.nodes for name in node.output}
-    node = producers.get(graph.outputs[0].name)
+def _ends_in_extras(graph: Graph) -> bool:
+    """Whether the last Concat joins key points or angles to the boxes and scores. They would pass for classes."""
+    node = graph.producer.get(graph.outputs[0].name)
     while node is not None and node.op_type in ("Cast", "Identity", "QuantizeLinear", "DequantizeLinear"):
-        node = producers.get(node.input[0])
-    if node is None or node.op_type != "Concat" or len(node.input) != 2:
+        node = graph.producer.get(node.input[0])
+    if node is None or node.op_type != "Concat":
         return False
-    return getattr(producers.get(node.input[0]), "op_type", "") != "Concat"
+    joined = [getattr(graph.producer.get(name), "op_type", "") for name in node.input]
+    if joined[0] == "Concat":
+        joined[:1] = [getattr(graph.producer.get(name), "op_type", "") for name in graph.producer[node.input[0]].input]
+    return "Sigmoid" in joined and joined[-1] != "Sigmoid"

@@ -113,10 +113,18 @@ class UltralyticsFamily(Family):
         with contextlib.suppress(KeyError, ValueError, SyntaxError):
             decode["keypoints"] = ast.literal_eval(graph.metadata["kpt_shape"])
         settings: Settings = {"decode": decode | {"nms_free": _is_nms_free(graph)}} if "nms" in self.stages else {}
-        with contextlib.suppress(KeyError, ValueError, SyntaxError, AttributeError):
-            settings["names"] = [str(name) for name in ast.literal_eval(graph.metadata["names"]).values()]
+        settings |= {"names": names} if (names := names_in(graph)) else {}
+        with contextlib.suppress(KeyError, ValueError, SyntaxError):
             settings["imgsz"] = ast.literal_eval(graph.metadata["imgsz"])
         return settings | super().graph_settings(graph)
+
+
+def names_in(graph: Graph) -> list[str]:
+    """The class names in an export's metadata, if it has any."""
+    try:
+        return [str(name) for name in ast.literal_eval(graph.metadata["names"]).values()]
+    except (KeyError, ValueError, SyntaxError, AttributeError):
+        return []
 
 
 def _is_nms_free(graph: Graph) -> bool:

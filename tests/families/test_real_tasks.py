@@ -13,12 +13,15 @@ from parity.core.case import Case, DecodeSettings
 from parity.core.detections import Columns, Detections, centre_and_size
 from parity.core.errors import InputError
 from parity.core.tensors import Sample, first
+from parity.demo.networks import load
 from parity.families.checkpoints import load_module
 from parity.families.recognition import recognise
 from parity.models.job import Job
 from parity.models.reference import Reference
 from parity.stages.detection import OrientedPipeline
 from parity.stages.heads import DecodedHead
+from tests.families.tasks import Task
+from tests.gating import scenes
 
 
 @pytest.mark.parametrize(
@@ -39,6 +42,14 @@ from parity.stages.heads import DecodedHead
 )
 def test_the_family_is_read_from_the_file(data, file, family):
     assert recognise(data / file) == family
+
+
+@pytest.mark.parametrize(("task", "family"), [("plain", "yolov8"), ("yolov8-pose", "custom"), ("yolov8-obb", "custom")])
+def test_without_metadata_key_points_and_angles_are_not_taken_for_classes(task, family):
+    module = load("yolov8") if task == "plain" else Task(task).eval()
+    assert (
+        recognise(Reference(Job.of("custom", weights=module, imgsz=160, images=scenes(1) / "images")).graph) == family
+    )
 
 
 def pycocotools_map(labels, found, kind):
