@@ -12,6 +12,8 @@ from parity.core.tensors import Tensors, TensorSpec, first
 from parity.families import archives, grids
 from parity.families.base import Settings
 from parity.families.ultralytics import UltralyticsFamily
+from parity.graph.model import Graph
+from parity.graph.selection import suppression_in
 from parity.io.dumps import DumpFolder
 from parity.stages.detection import DetectionPipeline
 from parity.stages.heads import DecodedHead, Head
@@ -39,6 +41,20 @@ def rows_head(case: Case, shape: tuple[int, ...], extras: int = 0, columns: Colu
     return RowsHead((shape,), len(case.names) or grids.USUAL_CLASSES, extras, centred=columns.angle, columns=columns)
 
 
+def _is_onnx(case: Case) -> bool:
+    return str(case.weights).lower().endswith(".onnx")
+
+
+def _is_nms_free(graph: Graph) -> bool:
+    """Whether it holds a one-to-one head, whole or cut short of its top-k."""
+    if "end2end" in graph.metadata:
+        return graph.metadata["end2end"] == "True"
+    if any("one2one" in node.name for node in graph.nodes):
+        return True
+    operators = {node.op_type for node in graph.nodes}
+    return "TopK" in operators and not suppression_in(graph) and "'nms': True" not in graph.metadata.get("args", "")
+
+
 class AnchorFreeFamily(UltralyticsFamily):
     """A task of YOLOv8 and its successors, with or without NMS."""
 
@@ -62,7 +78,7 @@ class AnchorFreeFamily(UltralyticsFamily):
         grids.require_classes(case, head)
         pipeline = self.around(case, case.imgsz, head, shapes)
         chosen = case.decode.nms_free
-        if chosen == isinstance(head, RowsHead) and not str(case.weights).lower().endswith(".onnx"):
+        if chosen == isinstance(head, RowsHead) and not _is_onnx(case):
             which = "one-to-one head is checked, with no NMS" if chosen else "one-to-many head is checked, with NMS"
             other = f"nms_free = {str(not chosen).lower()}"
             pipeline.notes = (f"the model's {which}; if you deploy the other head, set {other} under [decode]",)
@@ -70,6 +86,10 @@ class AnchorFreeFamily(UltralyticsFamily):
 
     def around(self, case: Case, size: tuple[int, int], head: Head, shapes: grids.Shapes) -> DetectionPipeline:
         return self.pipeline_type(case, size, head)
+
+    def graph_settings(self, graph: Graph) -> Settings:
+        settings = super().graph_settings(graph)
+        return settings | {"decode": settings.get("decode", {}) | {"nms_free": _is_nms_free(graph)}}
 
     def dump_settings(self, case: Case) -> Settings:
         """Of two heads, an engine dump with whole class numbers in its rows is the one-to-one head's."""
@@ -89,7 +109,7 @@ class AnchorFreeFamily(UltralyticsFamily):
         """Final boxes get no second NMS."""
         head = self.head(case, tuple(array.shape for array in outputs.values()))
         if not isinstance(head, RowsHead):
-            return {}
+            return {"decode": {"nms_free": None}} if _is_onnx(case) else {}  # A graph has no second head to choose.
         classes = first(outputs)[..., CLASS]
         if (classes % 1).any() or classes.min() < 0:
             raise InputError(

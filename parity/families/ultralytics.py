@@ -16,7 +16,6 @@ from parity.core.case import Case
 from parity.core.errors import InputError
 from parity.families.base import Family, Settings, override_forward
 from parity.graph.model import Graph
-from parity.graph.selection import suppression_in
 from parity.graph.tail import gives_raw_maps
 from parity.io.download import download
 
@@ -112,7 +111,7 @@ class UltralyticsFamily(Family):
         decode: Settings = {"raw": True} if gives_raw_maps(graph) else {}
         with contextlib.suppress(KeyError, ValueError, SyntaxError):
             decode["keypoints"] = ast.literal_eval(graph.metadata["kpt_shape"])
-        settings: Settings = {"decode": decode | {"nms_free": _is_nms_free(graph)}} if "nms" in self.stages else {}
+        settings: Settings = {"decode": decode} if decode and "nms" in self.stages else {}
         settings |= {"names": names} if (names := names_in(graph)) else {}
         with contextlib.suppress(KeyError, ValueError, SyntaxError):
             settings["imgsz"] = ast.literal_eval(graph.metadata["imgsz"])
@@ -125,16 +124,6 @@ def names_in(graph: Graph) -> list[str]:
         return [str(name) for name in ast.literal_eval(graph.metadata["names"]).values()]
     except (KeyError, ValueError, SyntaxError, AttributeError):
         return []
-
-
-def _is_nms_free(graph: Graph) -> bool:
-    """Whether it holds a one-to-one head, whole or cut short of its top-k."""
-    if "end2end" in graph.metadata:
-        return graph.metadata["end2end"] == "True"
-    if any("one2one" in node.name for node in graph.nodes):
-        return True
-    operators = {node.op_type for node in graph.nodes}
-    return "TopK" in operators and not suppression_in(graph) and "'nms': True" not in graph.metadata.get("args", "")
 
 
 def _keep_one_head(layer: Any, one_to_one: bool) -> None:
