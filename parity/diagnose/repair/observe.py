@@ -109,7 +109,7 @@ def _rows(graph: Graph, layer: WeightedLayer, array: Array, count: int, random: 
         rows = array.reshape(-1, array.shape[-1])
         return rows[random.permutation(len(rows))[:count], :, None]
     kernel, sides = np.array(layer.values.shape[2:]), np.array(array.shape[2:])
-    taps = (np.indices(kernel).reshape(len(kernel), -1).T - kernel // 2) * attributes(node).get("dilations", 1)
+    taps = (np.indices(kernel.tolist()).reshape(len(kernel), -1).T - kernel // 2) * attributes(node).get("dilations", 1)
     places = random.choice(sides.prod(), min(count, sides.prod()), replace=False)
     at = np.transpose(np.unravel_index(places, sides))[:, None] + taps
     flat = np.ravel_multi_index(tuple(at.transpose(2, 0, 1)), sides, mode="clip")

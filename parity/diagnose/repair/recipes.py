@@ -21,7 +21,8 @@ def recipes(graph: Graph, kept: Sequence[str], precision: Precision, form: Form)
     patterns = [f"^{re.escape(name)}$" for name in kept]  # ModelOpt reads each name as a regular expression.
     operators = sorted(WEIGHTED.intersection(node.op_type for node in graph.nodes))
     calls: dict[str, tuple[str, dict[str, Any]]] = {}
-    flags = []
+    flags: list[str] = []
+    arguments: dict[str, Any]
     if precision == "int8":
         calls["onnxruntime"] = "ONNX Runtime's quantize_static", _quantize_static(graph, kept, operators, form)
         flags = ["--int8", "--fp16", *_layer_precisions(kept, "fp16")]
