@@ -108,7 +108,7 @@ def test_a_quantised_embedding_is_known_for_the_reference_s(tmp_path):
     assert [(pair.op, pair.proven) for pair in pairs] == [("Gather", True), ("Tanh", True)]
 
 
-def test_blame_says_which_tables_it_cannot_undo(tmp_path):
+def test_blame_can_undo_a_table_of_positions(tmp_path):
     text = """<ir_version: 8, opset_import: ["": 17]>
         g (int64[n] ids) => (float[n, 32] y) <int64 a = {0}, int64 b = {1}> {
         n = Size(ids) places = Range(a, n, b) [words] w = Gather(first, ids) [positions] p = Gather(second, places)
@@ -120,4 +120,4 @@ def test_blame_says_which_tables_it_cannot_undo(tmp_path):
     ort.quantize_dynamic(reference.copy_model(), tmp_path / "int8.onnx")
     graph = to_qdq(Graph.load(tmp_path / "int8.onnx"))
     sites, unpaired = weight_sites(graph, Replay(graph), reference)
-    assert ([site.layer for site in sites], unpaired) == (["words"], ["positions"])
+    assert ([site.layer for site in sites], unpaired) == (["words", "positions"], [])

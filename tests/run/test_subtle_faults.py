@@ -71,7 +71,7 @@ def test_swapped_outputs_of_a_split(model, blamed):
 
 
 def test_an_activation_that_was_left_out(model, options, tmp_path):
-    node = last(model, "Sigmoid")
+    node = [node for node in model.graph.node if node.op_type == "Sigmoid"][5]
     node.op_type = "Identity"
     (finding,) = api.run(onnx=saved(model, tmp_path), **options).findings
     assert (finding.layer, finding.cause) == (node.name, "missing-node")
