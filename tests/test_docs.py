@@ -34,7 +34,9 @@ ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 COMMANDS = typer.main.get_command(app).commands
 
-NEEDS_GPU = re.compile(r"--backend (tensorrt|cuda)|--engine |compute-sanitizer|parity\.backends\.cuda|benchmarks --gpu")
+NEEDS_GPU = re.compile(
+    r"--backend (tensorrt|cuda)|--engine |parity rebuild |compute-sanitizer|parity\.backends\.cuda|benchmarks --gpu"
+)
 NEEDS_NETWORK = re.compile(r"from_pretrained|pip install (?!\./docs)|pip uninstall|parity\.install|-m venv")
 SIZE = 128
 

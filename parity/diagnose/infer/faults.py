@@ -77,7 +77,7 @@ def _weights(network: Network) -> Iterator[Suspect]:
 def _scale_words(part: str, value: float) -> str:
     if part == "weights are" and abs(1 + value) < 0.01:
         return "its weights are zero, or its input is"
-    return f"its {part} {round(1 + value, 3) + 0:g} times the reference's"
+    return f"its {part} {round(1 + value, 3 if abs(value) < 0.05 else 2) + 0:g} times the reference's"
 
 
 def _scaled(network: Network, name: str, slots: tuple[int, ...], value: float) -> Patches:

@@ -75,7 +75,6 @@ ONE_SCALE = (
 )
 ROUNDINGS = (
     BY_CHANNEL,
-    Rounding("int8", "INT8 with a scale for each channel", True, _symmetric(127.5)),
     Rounding("int8", "INT8 with a scale for each channel", True, _symmetric(128)),
     Rounding("int8", "7 bits with a scale for each channel", True, _symmetric(64)),
     Rounding("int8", "INT8 with a scale and a zero point for each channel", True, _asymmetric),
