@@ -2,6 +2,7 @@
 
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 
@@ -44,13 +45,15 @@ class DumpLayout:
             and ([x.shape for x in outputs.values()] == [x.shape for x in probe.outputs.values()])
         ):
             return self.adapter  # Such as the bits of halves, which is a fault to be named.
-        reader = OutputReader(dumped, probe, "the engine's dump")
+        later = {*self._folder.stages(probe.sample.name)} - {*dumped.pipeline.earlier("engine"), "engine"}
+        reader_of = partial(OutputReader, dumped, what="the engine's dump", decoded=bool(later))
+        reader = reader_of(probe)
         reading = reader.read(outputs, by_value=False)
         if reading.error > EXACT and (own := self._on_dumped_input(probe)):
-            other = OutputReader(dumped, own, "the engine's dump").read(outputs, by_value=False)
+            other = reader_of(own).read(outputs, by_value=False)
             reading = min(reading, other, key=lambda one: one.error)
         if reading.stage != "engine" and not len(reading(outputs, 0)[reading.stage]):
-            reader = OutputReader(dumped, probe := Probe.surest(dumped), "the engine's dump")
+            reader = reader_of(probe := Probe.surest(dumped))
             reading = reader.read(self._outputs(probe.sample), by_value=False)
         self._shapes = [array.shape for array in outputs.values()]
         return self.adapter if reading.plain else reader.adapter(self.adapter, reading, self._outputs)

@@ -60,7 +60,7 @@ class Reference:
         self._making = threading.RLock()
         self._recent = Recent()
         self.samples = all_samples(job.case, self.family)[: job.case.limit]
-        deployed = job.artifact.settings(self.family) if job.artifact else {}
+        deployed = job.artifact.settings(self.family) if job.artifact else self.family.dump_settings(job.case)
         ending = {"decode": deployed.get("decode", {})}  # A deployment with raw heads needs a reference with them.
         self.weights = Weights(job, job.case_with(ending))
         self._told = merge(ending, self.weights.settings())

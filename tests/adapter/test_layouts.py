@@ -98,7 +98,7 @@ SOUND = {
     "rows first": ("yolov8", False, lambda y: y.mT, ""),
     "unit boxes": ("yolov8", False, lambda y: cat([y[:, :4] / 256, y[:, 4:]], 1), "boxes are in 0 to 1"),
     "corners": ("yolov8", False, lambda y: cat([corners(y[:, :4]), y[:, 4:]], 1), "boxes are corners"),
-    "logits": ("yolov8", False, lambda y: cat([y[:, :4], y[:, 4:].logit(1e-12)], 1), "scores are logits"),
+    "logits": ("yolov8", False, lambda y: (y[:, :4], y[:, 4:].logit(1e-12)), "scores are logits"),
     "scores, boxes": ("yolov8", False, lambda y: (y[:, 4:].mT, y[:, :4].mT[:, :, None]), "as 2 outputs"),
     "y first": ("yolov8", False, lambda y: (corners(y[:, :4])[:, [1, 0, 3, 2]] / 256, y[:, 4:]), "y first, in 0 to 1"),
     "best class": ("yolov8", False, best_rows, "only the best class"),
@@ -138,6 +138,7 @@ SOUND = {
 
 FAULTY = {
     "scores quartered": ("yolov8", False, lambda y: cat([y[:, :4], y[:, 4:] / 4], 1)),
+    "no sigmoid": ("yolov8", False, lambda y: cat([y[:, :4], y[:, 4:].logit(1e-12)], 1)),
     "second sigmoid": ("yolov8", False, lambda y: cat([y[:, :4], y[:, 4:].sigmoid()], 1)),
     "boxes over another size": ("yolov8", False, lambda y: cat([y[:, :4] / 320, y[:, 4:]], 1)),
     "x and y swapped": ("yolov8", False, lambda y: cat([y[:, [1, 0, 3, 2]], y[:, 4:]], 1)),
@@ -175,6 +176,11 @@ def test_noise_does_not_change_the_reading(name):
 def test_a_faulty_file_is_adapted_and_stays_faulty(name):
     family, inner, function = FAULTY[name]
     assert error_of(family, *engine(family, function, inner)) > 0.02
+
+
+def test_ruined_scores_leave_the_boxes_their_convention():
+    adapter, _ = engine("yolov8", lambda y: cat([y[:, :4] / 256, 0 * y[:, 4:]], 1), inner=False)
+    assert adapter.description == "its boxes are in 0 to 1"
 
 
 def test_outputs_that_do_not_give_the_result_are_refused():

@@ -174,8 +174,8 @@ def test_either_head_of_yolo26(data, photos, nms_free, shape, words):
 def test_dumps_tell_which_head(data, tmp_path, shape, nms_free):
     (tmp_path / "a").mkdir()
     np.save(tmp_path / "a/engine.npy", np.full(shape, 1 if nms_free else 0.5, np.float32))
-    job = Job.of("yolo26", weights=data / "field/yolo26n_custom.pt", dumps=tmp_path)
-    assert job.family.dump_settings(job.case) == {"decode": {"nms_free": nms_free}}
+    job = Job.of("yolo26", weights=data / "field/yolo26n_custom.pt", dumps=tmp_path, imgsz=128)
+    assert Reference(job).output_specs[0].shape == shape
 
 
 def test_an_old_classifier_with_its_own_transforms(data, photos):

@@ -4,6 +4,7 @@ import pytest
 
 from parity import api
 from parity.backends.tensorrt import build, library
+from parity.core.errors import UnsupportedError
 from parity.graph.model import Graph
 from parity.models.job import Job
 from parity.models.reference import Reference
@@ -45,8 +46,8 @@ def test_efficient_nms(reference, tmp_path, built):
     model = with_efficient_nms(reference)
     try:
         engine = engine_of(model, tmp_path)
-    except Exception as error:
-        if "plugin" in str(error).lower():
+    except UnsupportedError as error:
+        if "EfficientNMS_TRT" in str(error):
             pytest.skip("this TensorRT has no EfficientNMS plugin")
         raise
     given = {"engine": engine} if built else {"onnx": saved(model, tmp_path), "backend": "tensorrt"}

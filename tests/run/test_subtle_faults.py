@@ -246,3 +246,10 @@ def test_the_cache_tells_inputs_apart_by_name(tmp_path):
         np.savez(tmp_path / "x.npz", **dict(zip(names, np.float32([[3], [1]]), strict=True)))
         found.append(Reference(Job.of(weights=weights, images=tmp_path / "x.npz")).example_outputs["c"].item())
     assert found == [2, -2]
+
+
+def test_a_detector_without_its_last_sigmoid(model, options, tmp_path):
+    node = last(model, "Sigmoid")
+    node.op_type = "Identity"
+    (finding,) = api.run(onnx=saved(model, tmp_path), **options).findings
+    assert (finding.layer, finding.cause) == (node.name, "missing-node")

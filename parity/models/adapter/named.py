@@ -31,7 +31,7 @@ class Named(Reading):
         sources, found = self.sources or pair_outputs(self._specs, outputs), {}
         for spec in (spec for spec in self._specs if spec.name not in self.missing):
             tensor = outputs.get(sources.get(spec.name, ""))
-            if tensor is not None and slot and spec.shape[:1] == (1,):
+            if tensor is not None and spec.shape[:1] == (1,) and (slot or tensor.ndim == len(spec.shape)):
                 tensor = tensor[slot : slot + 1]
             if tensor is None or (view := _as(spec, tensor)) is None:
                 raise unlike(self._what, outputs, self._specs)

@@ -19,6 +19,7 @@ from parity.graph.selection import nms_settings, suppression_in
 from parity.models.adapter import rows
 from parity.models.adapter.adapter import Adapter
 from parity.models.adapter.assembly import Assembly
+from parity.models.adapter.conventions import BEFORE_SIGMOID
 from parity.models.adapter.cover import cover
 from parity.models.adapter.ending import Ending
 from parity.models.adapter.feeding import Feeding
@@ -121,11 +122,13 @@ def _is_clearly_better(reading: Reading, other: Reading) -> bool:
 
 
 class OutputReader:
-    """Finds how outputs that were made from `probe` are to be read."""
+    """Finds how outputs that were made from `probe` are to be read. `decoded`: the user's decoding is checked too."""
 
-    def __init__(self, reference: Reference, probe: Probe, what: str, graph: Graph | None = None) -> None:
+    def __init__(
+        self, reference: Reference, probe: Probe, what: str, graph: Graph | None = None, decoded: bool = False
+    ) -> None:
         self._reference, self.probe, self._what, self._graph = reference, probe, what, graph
-        self._pipeline = reference.pipeline
+        self._pipeline, self._decoded = reference.pipeline, decoded
 
     def read(self, outputs: Tensors, slots: int = 1, by_value: bool = True) -> Reading:
         """The plainest reading that gives the reference's outputs. Without `by_value`, their order is a promise."""
@@ -154,7 +157,13 @@ class OutputReader:
         assert named.sources
         own = {name: outputs[name] for name in named.sources.values()}
         wanted = {name: self.probe.outputs[name] for name in named.sources}
-        found = cover(Fields(self._reference, Ending.of_outputs(wanted), strict=True), own, slots)
+        fields = Fields(self._reference, Ending.of_outputs(wanted), strict=True)
+        found = cover(fields, own, slots)
+        # A part that a fault has ruined is read as it is, so that the other parts keep their conventions.
+        if found and any(p.field.convention.words for p in found.pieces):
+            ruined = {p.field.role for p in found.pieces if p.error > _RECOGNISED}
+            fields.all = [field for field in fields.all if not (field.convention.words and field.role in ruined)]
+            found = cover(fields, own, slots) if ruined else found
         if (
             found
             and any(p.field.role == "boxes" and p.error > _RECOGNISED for p in found.pieces)
@@ -163,6 +172,10 @@ class OutputReader:
             undecoded = cover(self._inner_fields, own, slots)
             found = undecoded if undecoded and any(piece.field.raw for piece in undecoded.pieces) else found
         changed = [p for p in found.pieces if p.field.convention.words or p.field.raw] if found else []
+        # A detector whose only difference is logits has lost its Sigmoid, for all that its user's code can tell.
+        lost_sigmoid = hasattr(self._pipeline, "head") and all(p.field.convention is BEFORE_SIGMOID for p in changed)
+        if changed and lost_sigmoid and not self._decoded:
+            return named
         if found is None or not changed or any(piece.error > _RECOGNISED for piece in changed):
             named.error = found.error if found and not changed else max(named.error, found.error if found else 0)
             return named
