@@ -24,6 +24,7 @@ from parity.graph.model import Graph
 from parity.graph.ort_defaults import quantise_with_defaults
 from parity.graph.session import threads_per_session
 from parity.graph.storage import save_graph
+from parity.graph.unsigned import with_unsigned_activations
 from parity.measure.dataset import DataSet
 from parity.models.job import Job
 from parity.models.reference import Reference
@@ -82,7 +83,7 @@ def with_nncf(reference, source, path):
         ignored_scope=nncf.IgnoredScope(names=decoding(graph), validate=False),
         advanced_accuracy_restorer_parameters=nncf.AdvancedAccuracyRestorerParameters(ranking_subset_size=4),
     )
-    onnx.save(model, path)
+    save_graph(with_unsigned_activations(Graph(model)), path)  # OpenVINO computes signed codes wrongly after a Concat.
 
 
 def with_modelopt(reference, source, path):

@@ -27,9 +27,9 @@ _NEAR_CUT, _FAINT_OBJECTS = 0.2, 4
 """An object this near a high threshold may slip under it, and stands for this many fainter ones on both sides."""
 _SLACK = 1 - np.linspace(0.5, 0.95, 10)
 """What each of COCO's thresholds allows of 1 - IoU."""
-_BEST_MISFIT, _MISFIT_SLOPE = 0.01, 0.7
+_BEST_MISFIT, _MISFIT_SLOPE = 0.03, 0.7
 """A box's mean 1 - IoU with its object, at score 1 and for each unit below."""
-_GAIN = 1.2
+_GAIN = 1.33
 """Scores understate how many boxes are right, so labels show more of a loss than the imagined ones do."""
 _NOISE_SHARE, _NOISE_SIZE = 0.25, 0.15
 """The reference's own order is partly chance, so labels show only this share of a slight change of order, and all of

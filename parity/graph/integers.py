@@ -92,6 +92,8 @@ def to_integers(
             writer.store_weights(node, layer, weights[layer.name], input_scale)
         writer.nodes.append(node)
         for position, name in enumerate(node.output):
+            if name in placement.implied:
+                continue
             if name in outputs and name in placement.inside:  # The model's output keeps its name.
                 node.output[position] = writer.fresh(f"{name}_float")
                 held[name] = writer.pair(node.output[position], steps[name], name)

@@ -30,8 +30,8 @@ class Form:
     """The operators that are to run in integers too, where they lie between two quantised layers."""
     whole_convolutions: bool = False
     """A convolution is fused only with Q/DQ on its output and an int32 bias."""
-    fuses_factors: bool = False
-    """A Mul by a factor for each channel, before a quantiser, costs nothing."""
+    follows_movers: bool = False
+    """It follows integers through a Split, Resize or the like, and a further quantiser there would take time."""
     narrowest_first: int = 0
     """A first convolution with fewer weights than this for each channel is faster in float."""
     without: frozenset[str] = frozenset()
@@ -57,7 +57,7 @@ OPENVINO = Form(
     "OpenVINO",
     "uint8 activations after each activation function, and weights of 7 bits, which cannot saturate",
     between=_MOVERS | {"Add", "Concat"},
-    fuses_factors=True,
+    follows_movers=True,
     weight_limit=SAFE_WEIGHT,
 )
 TENSORRT = Form(
@@ -75,6 +75,8 @@ class Placement:
     """The quantised tensors. Those of a group have one scale."""
     inside: frozenset[str]
     """The quantised tensors that an integer kernel makes, and of which no float value is left."""
+    implied: frozenset[str]
+    """The quantised tensors that need no Q/DQ of their own."""
 
 
 def place(graph: Graph, layers: Iterable[WeightedLayer], form: Form) -> Placement:
@@ -105,9 +107,9 @@ def place(graph: Graph, layers: Iterable[WeightedLayer], form: Form) -> Placemen
         if node.op_type in _MOVERS:
             joined = list(dict.fromkeys(member for name in (*inputs, *outputs) for member in groups[name]))
             groups |= dict.fromkeys(joined, joined)
-    return Placement(
-        frozenset(nodes), list({id(group): group for group in groups.values()}.values()), frozenset(inside)
-    )
+    implied = {name for name in inside if form.follows_movers and graph.producer[name].op_type in _MOVERS}
+    distinct = list({id(group): group for group in groups.values()}.values())
+    return Placement(frozenset(nodes), distinct, frozenset(inside), frozenset(implied))
 
 
 def _can_join(graph: Graph, node: NodeProto, form: Form) -> bool:

@@ -122,7 +122,7 @@ def test_learned_rounding_and_bias_correction_each_lower_the_error(graph, seen):
 
 @pytest.mark.parametrize(
     ("activation", "backend", "changed"),
-    [("Relu", "onnxruntime", 2), ("Elu", "openvino", 2), ("Elu", "onnxruntime", 0)],
+    [("Relu", "onnxruntime", 2), ("LeakyRelu", "openvino", 2), ("Elu", "onnxruntime", 0)],
 )
 def test_outlier_channels_move_into_the_weights_where_that_is_free(activation, backend, changed):
     random, loud = np.random.default_rng(0), np.float32([30, 1, 1, 1, 1, 1, 1, 1])
@@ -137,7 +137,7 @@ def test_outlier_channels_move_into_the_weights_where_that_is_free(activation, b
     ]
     steps += [(activation, "three", "four", {}), ("Conv", "four c", "map", {})]
     graph, form = network(steps, {"x": [1, 3, 24, 24], "map": [1, 4, 24, 24]}, arrays), FORMS[backend]
-    equal, count = equalise(graph, weighted_layers(graph), pictures(0, 4), form)
+    equal, count = equalise(graph, weighted_layers(graph), pictures(0, 4))
     assert count == changed and error(graph, equal) < 1e-5
     before, after = (
         error(graph, quantised(one, observe(one, one.activations, weighted_layers(one), pictures(0, 16)), form))

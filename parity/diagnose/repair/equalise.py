@@ -3,15 +3,13 @@
 from collections.abc import Sequence
 
 import numpy as np
-from onnx import NodeProto, helper
+from onnx import NodeProto
 
 from parity.core.progress import track
 from parity.core.tensors import Array, Tensors
-from parity.graph.convert import replace_nodes
 from parity.graph.integers import bias_of
 from parity.graph.model import Graph
 from parity.graph.nodes import attributes, drop_unused
-from parity.graph.placement import Form
 from parity.graph.quantise import WeightedLayer
 from parity.graph.segments import Segments
 from parity.graph.weights import stored_as
@@ -21,10 +19,11 @@ _MOST = 8.0
 """The largest factor. A channel that was quiet on a few inputs may not be on others."""
 
 
-def equalise(graph: Graph, layers: Sequence[WeightedLayer], feeds: Sequence[Tensors], form: Form) -> tuple[Graph, int]:
+def equalise(graph: Graph, layers: Sequence[WeightedLayer], feeds: Sequence[Tensors]) -> tuple[Graph, int]:
     """A graph that computes the same, and how many tensors were changed. Only those that convolutions alone read are.
 
-    The factors go into the convolution before a ReLU, and else into a Mul of their own if the runtime fuses that.
+    The factors go into the convolution before a ReLU. After another activation function they would need a Mul of their
+    own, which takes more time than it gains accuracy.
     """
     convolutions = {x.name: x for x in layers if x.axis == 0 and graph.by_name[x.name].op_type == "Conv"}
     outputs = {spec.name for spec in graph.outputs}
@@ -42,13 +41,12 @@ def equalise(graph: Graph, layers: Sequence[WeightedLayer], feeds: Sequence[Tens
         for name in dict.fromkeys(layer.activation for layer in convolutions.values())
         if name in graph.producer and name not in outputs
         if all(node.name in convolutions and _plain(node, convolutions[node.name]) for node in graph.consumers[name])
-        if maker(name) or (form.fuses_factors and graph.producer[name].op_type not in form.between)
+        if maker(name)
     ]
     if not tensors:
         return graph, 0
     model, arrays = graph.draft(), dict(graph.weights)
     changed: dict[tuple[str, int], Array] = {}
-    multiplied = {}
     for name, peaks in _peaks(graph, tensors, feeds[:_INPUTS]).items():
         readers = [convolutions[node.name] for node in graph.consumers[name]]
         # Weights with a scale for each channel take any factor. Others share the difference with the activation.
@@ -57,30 +55,16 @@ def equalise(graph: Graph, layers: Sequence[WeightedLayer], feeds: Sequence[Tens
         for layer in readers:
             values = changed.get((layer.name, 1), layer.values)
             changed[layer.name, 1] = values / _along(factors, int(values.shape[1] > 1), values.ndim)
-        if source := maker(name):
-            values = changed.get((source.name, 1), source.values)
-            changed[source.name, 1] = values * _along(factors, 0, values.ndim)
-            changed[source.name, 2] = factors * np.asarray(bias_of(graph, source))
-        else:
-            multiplied[name] = _along(factors, 1, readers[0].values.ndim)
-
-    def constant(name: str, value: Array) -> str:
-        model.graph.initializer.append(stored_as(name, value, arrays))
-        return name
-
-    nodes = []
+        source = maker(name)
+        assert source
+        values = changed.get((source.name, 1), source.values)
+        changed[source.name, 1] = values * _along(factors, 0, values.ndim)
+        changed[source.name, 2] = factors * np.asarray(bias_of(graph, source))
     for node in model.graph.node:
         for position in (at for at in (1, 2) if (node.name, at) in changed):
-            node.input[position : position + 1] = [
-                constant(f"{node.name}/equalised_{position}", changed[node.name, position])
-            ]
-        if node.name in convolutions and node.input[0] in multiplied:
-            node.input[0] += "/equalised"
-        nodes.append(node)
-        for name in (name for name in node.output if name in multiplied):
-            inputs = [name, constant(f"{name}/factors", multiplied[name])]
-            nodes.append(helper.make_node("Mul", inputs, [f"{name}/equalised"], f"{name}/equalise"))
-    replace_nodes(model.graph, nodes)
+            name = f"{node.name}/equalised_{position}"
+            model.graph.initializer.append(stored_as(name, changed[node.name, position], arrays))
+            node.input[position : position + 1] = [name]
     drop_unused(model.graph)
     return Graph(model, arrays), len(tensors)
 

@@ -62,7 +62,7 @@ def int8_plan(
     prices: Prices,
 ) -> Plan:
     """Round the weights, then choose the ranges by the drop that `measure` finds."""
-    graph, equalised = equalise(graph, _candidates(graph, costs, form)[0], feeds, form)
+    graph, equalised = equalise(graph, _candidates(graph, costs, form)[0], feeds)
     layers, always = _candidates(graph, costs, form)
     nodes = [graph.by_name[name] for name in place(graph, layers, form).nodes]
     tensors = {name for node in nodes for name in (*node.input, *node.output) if name in graph.activations}
