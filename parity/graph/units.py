@@ -125,12 +125,19 @@ class Unit:
     @property
     def coarseness(self) -> float:
         """The step in which its constants are stored, relative to their size."""
-        floats = [one for one in self.constants if isinstance(one, Stored) and one.is_float]
+        sources = (self._table_behind(one) if isinstance(one, str) else one for one in self.constants)
+        floats = [one for one in sources if one is not None and one.is_float]
         with np.errstate(over="ignore"):  # A mask's fill value.
             sizes = [
                 (np.sqrt(np.mean(np.square(one.slack))), np.sqrt(np.mean(np.square(one.values)))) for one in floats
             ]
         return float(sum(step / size for step, size in sizes if 0 < size < np.inf))
+
+    def _table_behind(self, name: str) -> Stored | None:
+        """What a computed constant is picked from, as position embeddings are from their table."""
+        while (found := stored(self.graph, name)) is None and (node := self.graph.producer.get(name)) and node.input:
+            name = node.input[0]
+        return found
 
     def weight_distance(self, reference: "Unit") -> float:
         """Between the two operators' first constants, relative to the reference's."""

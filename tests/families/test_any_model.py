@@ -162,6 +162,11 @@ def test_label_flips_are_counted_and_the_costliest_layer_is_named(run, folder):
     assert results.targets[0].images[0].name.startswith("001_word")
 
 
+def test_the_rounding_of_a_position_table_is_no_wrong_layer(run, folder):
+    (target,) = run(folder / "int8.onnx", weights=folder, inputs=folder / "texts.txt", limit=3).targets
+    assert len(target.layers) > 50 and [layer.name for layer in target.layers if layer.wrong] == []
+
+
 def test_the_gate_measures_accuracy_against_a_list_of_labels(run, folder, tmp_path):
     truth = logits(folder / "model.onnx").argmax(1)
     truth[:6] = 1 - truth[:6]

@@ -20,6 +20,7 @@ def write_bert(folder):
     for layer in model.modules():
         if isinstance(layer, nn.Linear):
             nn.init.normal_(layer.weight, std=0.25)
+    model.bert.embeddings.position_embeddings.weight.data[-1, 0] = 0.8  # Real tables have such outliers.
     model.save_pretrained(folder)
     (folder / "vocab.txt").write_text("\n".join(WORDS))
     (folder / "tokenizer_config.json").write_text('{"tokenizer_class": "BertTokenizer"}')
