@@ -35,6 +35,10 @@ def folder(tmp_path_factory):
 @pytest.fixture(scope="module")
 def bert(folder):
     model = write_bert(folder)
+    with torch.no_grad():  # With the boundary among the texts, rounding flips some of them.
+        leads = torch.cat([model(torch.tensor([[2, *(text + 5), 3]])).logits.diff() for text in TEXTS])
+        model.classifier.bias[0] += leads.quantile(0.5)
+    model.save_pretrained(folder)
     export(model, folder / "model.onnx")
     quantize_dynamic(folder / "model.onnx", folder / "int8.onnx")
     (folder / "texts.txt").write_text("".join(" ".join(f"word{n}" for n in text) + "\r\n\r\n" for text in TEXTS))
