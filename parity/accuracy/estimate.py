@@ -38,6 +38,7 @@ def estimate_drop(metric: Metric, terms: Sequence[Sequence[Array]], confidence: 
         value=value,
         low=low,
         high=min(high, 1.0),
+        counted=error.counted,
         confidence=confidence,
         inputs=len(terms),
         views=views,

@@ -42,6 +42,8 @@ class Drop(Struct, kw_only=True):
     high: float
     measured: bool = False
     """Against labels. Otherwise it is estimated from how the results differ from the reference's."""
+    counted: bool = False
+    """It is the share of choices that flipped, which few inputs can miss altogether."""
     confidence: float = 0.9
     """Of the interval from `low` to `high`, two-sided."""
     limit: float | None = None

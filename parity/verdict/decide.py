@@ -5,9 +5,9 @@ from collections.abc import Iterable, Sequence
 from msgspec.structs import replace
 
 from parity.core.accuracy import STAGE as GATE
-from parity.core.case import Precision
+from parity.core.case import QUANTISED, Precision
 from parity.core.results import Finding, Results, StageResult, Status, Target, Verdict
-from parity.verdict.drop import judge_drop
+from parity.verdict.drop import judge_drop, may_hide_flips
 from parity.verdict.evidence import Evidence, StageEvidence
 from parity.verdict.policy import Policy, describe_drop, too_few_inputs
 
@@ -85,8 +85,11 @@ def _by_drop(target: Target, policy: Policy, gated: bool) -> tuple[Status, str]:
     drop = target.drop
     if not policy.trusts_drop(target.precision):
         return "error", _GENERATED
-    if gated or drop is None or drop.limit is None or (decision := judge_drop(drop, drop.limit)) == "pass":
+    if gated or drop is None or drop.limit is None:
         return "pass", ""
+    if (decision := judge_drop(drop, drop.limit)) == "pass":
+        unseen = target.precision in QUANTISED and may_hide_flips(drop, drop.limit)
+        return ("error", too_few_inputs(drop)) if unseen else ("pass", "")
     return ("fail", describe_drop(drop)) if decision == "fail" else ("error", too_few_inputs(drop))
 
 

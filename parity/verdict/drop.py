@@ -30,3 +30,8 @@ def judge_drop(drop: Drop, limit: float) -> Decision:
     if drop.value <= limit:
         return "pass"
     return "undecided" if drop.low <= _NEAR * limit and drop.views < _ENOUGH_VIEWS else "fail"
+
+
+def may_hide_flips(drop: Drop, limit: float) -> bool:
+    """Whether a count is within the limit only because there were few choices to flip."""
+    return drop.counted and _NEAR * drop.high > limit

@@ -46,6 +46,16 @@ def test_the_status(given, status):
     assert conclude(Results(verdict="pass", targets=[target])).verdict == status.replace("skip", "error")
 
 
+@pytest.mark.parametrize(
+    ("precision", "high", "status"), [("int8", 0.4, "error"), ("int8", 0.03, "pass"), ("fp16", 0.4, "pass")]
+)
+def test_no_flips_among_few_choices_do_not_pass_a_quantised_model(precision, high, status):
+    drop = Drop(metric="labels", value=0, low=0, high=high, counted=True, limit=0.02)
+    evidence = Evidence(target=Target(name="t", status="error", precision=precision, drop=drop))
+    evidence.stages = [StageEvidence(name="engine")]
+    assert decide(evidence, Policy()).status == status
+
+
 def test_a_drop_that_may_lie_on_either_side_is_undecided():
     target = decided(drop=(0.0, 0.03, 0.06))
     assert (target.status, target.undecided) == ("error", True)
