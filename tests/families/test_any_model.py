@@ -166,6 +166,14 @@ def test_label_flips_are_counted_and_the_costliest_layer_is_named(run, folder):
     assert results.targets[0].images[0].name.startswith("001_word")
 
 
+def test_a_few_texts_with_no_flip_do_not_pass_a_quantised_file(run, folder, tmp_path):
+    same = logits(folder / "model.onnx").argmax(1) == logits(folder / "int8.onnx").argmax(1)
+    lines = np.array([line for line in (folder / "texts.txt").read_text().split("\n") if line])
+    (tmp_path / "few.txt").write_text("\n".join(lines[same][:8]))
+    (target,) = run(folder / "int8.onnx", inputs=tmp_path / "few.txt", no_layers=True).targets
+    assert (target.drop.value, target.status, target.undecided) == (0, "error", True)
+
+
 def test_the_rounding_of_a_position_table_is_no_wrong_layer(run, folder):
     (target,) = run(folder / "int8.onnx", weights=folder, inputs=folder / "texts.txt", limit=3).targets
     assert len(target.layers) > 50 and [layer.name for layer in target.layers if layer.wrong] == []
