@@ -11,7 +11,7 @@ from parity.verdict.limits import finite_error, peak_limit, relative_limit
 Parts: TypeAlias = Mapping[str, Stats]
 """The error in each part of the outputs, such as boxes and scores."""
 
-_MOST_EMULATED = 4
+_FEWEST_EMULATED, _MOST_EMULATED = 3, 5
 _FEWEST_MISSED, _SHORTEST_RUN = 12, 0.01
 """A quantiser can flatten one weak object, but not this many clear values in a row."""
 _QUANTISED_MARGIN, _QUANTISED_FLOOR = 2.0, 0.05
@@ -54,7 +54,8 @@ def judge_outputs(
 ) -> Judgement:
     """Every input's error. `emulate` gives a sound deployment's on one input, and is asked only where it has to be.
 
-    The worst input that is beyond the limits so far is emulated next, so none fails but against its own emulation.
+    The worst input that is beyond the limits so far is emulated next, so none fails but against its own emulation. One
+    emulation can be lucky where a single object makes most of the error, so the next worst are emulated before it fails.
     """
     sound: dict[str, Parts] = {}
     worst_first = sorted(errors, key=lambda name: -sum(stats.relative_error for stats in errors[name].values()))
@@ -65,9 +66,11 @@ def judge_outputs(
         if beyond is None:
             return first._replace(input="")
         not_finite = any(stats.actual_nonfinite for stats in errors[beyond.input].values())
-        if emulate is None or not_finite or beyond.input in sound or len(sound) > _MOST_EMULATED:
+        others = worst_first[:_FEWEST_EMULATED]
+        waiting = [name for name in (beyond.input, *others) if name not in sound]
+        if emulate is None or not_finite or not waiting or len(sound) > _MOST_EMULATED:
             return beyond
-        sound[beyond.input] = emulate(beyond.input)
+        sound[waiting[0]] = emulate(waiting[0])
 
 
 def judge_repeat(parts: Parts, usual: Sequence[Parts], precision: Precision) -> str:

@@ -151,6 +151,16 @@ def test_a_wrong_scale_that_does_no_harm_gets_a_note(graph, healthy, monkeypatch
     assert problem is None and note.startswith("/b/Conv: the scale of its weights cuts off")
 
 
+def test_a_scale_that_cuts_off_much_of_a_tensor_needs_no_changed_result(graph, healthy, monkeypatch):
+    monkeypatch.setattr(TensorPipeline, "agreement", lambda *_: Agreement(cost=0.1, weight=1))
+    monkeypatch.setattr("parity.diagnose.blame.screen.HALF", np.inf)  # Here the float model has that loss too.
+    assert screen(Ablation(*arguments(graph, healthy)))[0] is None
+    assert (
+        screen(Ablation(*arguments(graph, rescaled(healthy, "/c/Conv", 0, 1 / 5))))[0]
+        == "a scale does not fit its values"
+    )
+
+
 def test_a_dead_tensor_does_not_hide_the_fault_before_it(graph, healthy):
     target = rescaled(rescaled(healthy, "/b/Conv", 0, 1 / 16), "/d/Conv", 0, 1000)
     assert causes(graph, target) == [("/Relu_1", "sensitive-layer"), ("/MaxPool", "clipping")]

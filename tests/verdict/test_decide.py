@@ -83,6 +83,11 @@ def test_only_an_input_that_is_beyond_the_limits_is_emulated():
     assert judge_outputs(errors, "fp16", lambda name: error(0.001)).input == "b"
 
 
+def test_one_lucky_emulation_fails_nothing():
+    errors, sound = {"a": error(0.004), "b": error(0.015)}, {"a": error(0.005), "b": error(0.002)}
+    assert not judge_outputs(errors, "fp16", sound.get).problem
+
+
 def test_one_input_that_is_off_is_not_averaged_away():
     errors = {str(index): error(0) for index in range(1000)} | {"odd": error(0.002)}
     assert judge_outputs(errors, "fp32", None).input == "odd"

@@ -22,6 +22,8 @@ GROSS = 0.15
 """The same for a scale that no sound calibration gives."""
 CRUSHED = 12.0
 """A scale that must grow this many times is wrong on any images, even if these hardly use its layer."""
+VISIBLE = 0.02
+"""The share for a scale that cuts off much of its tensor. One that a later ReLU or Clip makes harmless has none."""
 NOTABLE, RECOVERS = 0.25, 0.08
 """A lesser one must do the first share of the harm alone, and undoing it must take away the second."""
 
@@ -58,9 +60,12 @@ def convicts(alone: Score, target: Score, clean: Score, marks: Sequence[Symptom 
         share, least = GROSS, MATERIAL
         if any(mark and mark.kind == "clipped" and (mark.refit or 0) > CRUSHED for mark in marks):
             share, least = GROSS / 3, MATERIAL / 2
-    loss = alone.loss - clean.loss
+    loss, harm = alone.loss - clean.loss, alone.distortion - clean.distortion
+    # The outputs show it, even where these inputs have few results that come from its branch.
+    if all(mark and mark.bulk for mark in marks) and harm >= VISIBLE * (target.distortion - clean.distortion) > 0:
+        return True
     # A total loss cannot grow, while distortion can.
-    major = alone.distortion - clean.distortion >= share * (target.distortion - clean.distortion) or loss >= 0.9
+    major = harm >= share * (target.distortion - clean.distortion) or loss >= 0.9
     return major and loss >= least
 
 
@@ -110,7 +115,8 @@ class CulpritSearch:
         alone = dict(zip(suspects, self.ablation.evaluate([{}, *(s.state for s in suspects)])[1:], strict=True))
         self.tried |= {suspect.sites[0] for suspect in singles}
         left = self.harm(self.left)
-        harmful = [s for s in suspects if alone[s].loss - self.clean.loss >= MATERIAL / 2]
+        bulk = {Suspect((site,)) for site, mark in self.symptoms.items() if mark.bulk}
+        harmful = [s for s in suspects if s in bulk or alone[s].loss - self.clean.loss >= MATERIAL / 2]
         harmful.sort(key=lambda s: (s.group not in ("input", "overflow"), bool(s.group), -alone[s].distortion))
         for suspect in harmful:
             marks = [self.symptoms.get(site) for site in suspect.sites]

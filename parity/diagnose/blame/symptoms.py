@@ -21,6 +21,8 @@ OVERSIZE = 6.0
 FEW_STEPS = 4.0
 FAR_APART = 32.0
 _REAL_SHARE = 0.25
+_BULK, _FAR_OUTSIDE = 0.05, 3.0
+"""Sound calibrations, entropy among them, have clipped up to 0.02 of a tensor's energy."""
 HEADROOM = 1.25
 """What calibration on more images than were seen here would add to a range."""
 
@@ -33,6 +35,8 @@ class Symptom:
     """The factor that would make the scale fit."""
     slight: bool = False
     """Clipping that a calibrator may have chosen on purpose."""
+    bulk: bool = False
+    """Clipping of much of the tensor, and not of its outliers."""
 
     @property
     def gross(self) -> bool:
@@ -79,7 +83,9 @@ def _activation(graph: Graph, site: Site, reading: Reading) -> Symptom | None:
     # Rounding alone makes an error of a twelfth of a squared step, or about 3% of the value in FP8.
     rounding = reading.signal / 1000 if quantiser.is_float else reading.count * step * step / 12
     if outside > step and reading.error > 2 * rounding:
-        return Symptom("clipped", f"its output's scale {holds}", max(needed, 1) * HEADROOM, needed < OVERSIZE)
+        bulk = reading.error > _BULK * reading.signal and needed > _FAR_OUTSIDE
+        slight = needed < OVERSIZE and not bulk
+        return Symptom("clipped", f"its output's scale {holds}", max(needed, 1) * HEADROOM, slight, bulk)
     if quantiser.is_float:  # Its steps shrink with the value, so a wide range costs nothing.
         return None
     parts = sorted(peak for peak in reading.parts.values() if peak > 0)
