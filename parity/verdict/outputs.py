@@ -55,7 +55,7 @@ def judge_outputs(
     """Every input's error. `emulate` gives a sound deployment's on one input, and is asked only where it has to be.
 
     The worst input that is beyond the limits so far is emulated next, so none fails but against its own emulation. One
-    emulation can be lucky where a single object makes most of the error, so the next worst are emulated before it fails.
+    emulation can be lucky where a single object makes most of the error, so a failure takes several.
     """
     sound: dict[str, Parts] = {}
     worst_first = sorted(errors, key=lambda name: -sum(stats.relative_error for stats in errors[name].values()))
