@@ -62,6 +62,11 @@ def test_a_sound_openvino_int8_folder_passes_with_every_convolution_in_integers(
     assert all(layer.isolated and layer.accumulated and layer.module for layer in convolutions(results))
 
 
+def test_a_bad_scale_in_an_openvino_file_is_the_only_finding(data, yolo, tmp_path):
+    file, layer = planted(data / "field/yolov8n_int8_openvino", tmp_path, 48, scale=1 / 16)
+    assert [finding.layer for finding in yolo(file, 4).findings] == [layer]
+
+
 def test_a_tflite_file_that_was_calibrated_on_other_inputs_fails_for_that(data, yolo):
     results = yolo(data / "field/yolov8n_192_int8.tflite", 8)
     assert results.verdict == "fail" and len(convolutions(results)) == 63

@@ -100,6 +100,9 @@ class EngineBlame:
         overflow = any(finding.cause == "fp16-overflow" for finding in ours)
         others = [f for f in others if f.layer not in layers and not (overflow and f.cause == "fp16-overflow")]
         explained = reproduced and found.float_loss < found.loss / 2
+        if self.graph.precision in QUANTISED and any(finding.evidence.get("symptom") for finding in ours):
+            # Behind a wrong scale, a runtime's sound layers can be off too. A fault there shows after the fix.
+            others = [finding for finding in others if finding.cause != "unknown"]
         stale = any(finding.cause == "stale-calibration" for finding in others)
         return ours + others if explained and not stale else others + ours, explained and bool(ours)
 
