@@ -93,7 +93,7 @@ def main() -> None:
             return
         if options.gpu:
             # Kernels and the export are built once for a machine, as the export that `val` is given was.
-            gate("parity gate, first use, 32 images", yaml, "--no-cache", "--limit", 32, "--max-drop", 1)
+            gate("parity gate, first use, 32 images", yaml, "--no-cache", "--limit", 32, "--max-drop", 0.5)
             ours = {"caching off": gate("parity gate, caching off", yaml, "--no-cache")}
         else:
             ours = {name: gate(f"parity gate, {name}", yaml) for name in ("cold", "reference cached")}
