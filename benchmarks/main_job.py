@@ -39,7 +39,7 @@ def timed(folder: Path, label: str, *command: object, expect: tuple[int, ...] = 
 
 def further(folder: Path, label: str, counts: tuple[int, int], *options: object) -> float:
     few, many = (
-        timed(folder, f"{label}, {count} photos", *FRONTS["command"], *options, "--limit", count, expect=(0, 1))
+        timed(folder, f"{label}, {count} photos", *FRONTS["command"], *options, "--limit", count, expect=(0, 1, 2))
         for count in counts
     )
     each = (many.seconds - few.seconds) / (counts[1] - counts[0])
@@ -71,7 +71,8 @@ def main() -> None:
             save_graph(reference.graph, folder / "float.onnx")
             save_graph(reference.converted("fp16"), folder / "fp16.onnx")
             files = "float.onnx", "fp16.onnx", "--images", PHOTOS
-            timed(folder, "YOLOv8x at 1280, cold, 1 photo", *FRONTS["command"], *files, "--limit", 1, expect=(0, 1))
+            # With random weights it detects nothing, which gives status 2.
+            timed(folder, "YOLOv8x at 1280, cold, 1 photo", *FRONTS["command"], *files, "--limit", 1, expect=(0, 1, 2))
             further(folder, "YOLOv8x at 1280", (4, 8), *files)
             return
         timed(folder, "pytest, cold", *FRONTS["pytest"], *real, "--limit", 8)

@@ -80,7 +80,7 @@ def main() -> None:
             files = "--weights", "float.onnx", "--onnx", "fp16.onnx", "--images", photos
             for options in RUNS:
                 command = *PARITY, "layers", "--model", family, *files, *options.split()
-                cost = measure(*command, expect=(0, 1), cwd=folder, PARITY_CACHE=folder / "cache")
+                cost = measure(*command, expect=(0, 1, 2), cwd=folder, PARITY_CACHE=folder / "cache")
                 print(f"{name}, parity layers {options:24}{cost}, status {cost.status}", flush=True)
             if name in ("resnet50", "vit"):
                 polygraphy(folder, "fp16.onnx")
