@@ -25,6 +25,7 @@ def adapted(pairs: Sequence[Pair]) -> set[str]:
     by_tensor = {pair.tensor: pair for pair in pairs}
     rescaled = {tensor for tensor, difference in changed.items() if difference.rescaled}
     factors = {pair.tensor for pair in pairs if pair.reference is None and pair.op in ("Mul", "Div")}
+    layers, near = sum(pair.op in WEIGHTED for pair in pairs), {t for t, d in changed.items() if d.near}
     found: set[str] = set()
     for tensor in rescaled:
         seen, waiting = set(), list(by_tensor[tensor].sources)
@@ -37,7 +38,7 @@ def adapted(pairs: Sequence[Pair]) -> set[str]:
                     waiting += by_tensor[source].sources
     left = {tensor: difference for tensor, difference in changed.items() if tensor not in found}
     moved = [d.distance for tensor, d in left.items() if by_tensor[tensor].op in WEIGHTED and not d.shift]
-    if is_widespread(len(moved), sum(pair.op in WEIGHTED for pair in pairs)):
+    if is_widespread(len(moved), layers):
         farthest = max(_OUTLIER * median(moved), _LEAST_OUTLIER)
         found |= {t for t, d in left.items() if d.distance <= farthest or by_tensor[t].op not in WEIGHTED}
-    return found
+    return found | near if is_widespread(len(near), layers) else found

@@ -58,6 +58,11 @@ class Stored(NamedTuple):
         a, b = self.values.ravel(), exact.values.ravel()
         return float(np.linalg.norm(a - b) / max(float(np.linalg.norm(b)), 1e-30))
 
+    def is_near(self, exact: "Stored") -> bool:
+        """Whether it is off by less than a step on average, as after rounding that makes up for its own errors."""
+        steps = (self.values - exact.values.reshape(self.array.shape)) / np.maximum(self.slack, 1e-30)
+        return bool(np.square(steps).mean() < 1)
+
     def rescales(self, exact: "Stored", groups: int = 1) -> bool:
         """Whether it is `exact` times a positive factor for each index of its first two axes, within its rounding."""
         shape = self.array.squeeze().shape if self.array.squeeze().ndim < 2 else self.array.shape

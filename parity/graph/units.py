@@ -27,6 +27,8 @@ class Difference(NamedTuple):
     """How far its weights are from the reference's, relative to those."""
     rescaled: bool = False
     """Its weights are the reference's times a positive factor for each input and each output channel."""
+    near: bool = False
+    """The weights are off by less than a quantisation step on average."""
 
 
 @dataclass(eq=False)
@@ -109,7 +111,8 @@ class Unit:
             )
         distance = mine.distance(exact)
         text = f"its weights differ from the reference's by {distance:.2%}"
-        return Difference("weights", text, (), distance, mine.rescales(exact, int(self.settings.get("group", 1))))
+        rescaled = mine.rescales(exact, int(self.settings.get("group", 1)))
+        return Difference("weights", text, (), distance, rescaled, mine.is_near(exact))
 
     def _with_bias(self, other: "Unit") -> list[Stored | str]:
         """Its constants, with zeros for a bias that only `other` has."""

@@ -20,6 +20,7 @@ from parity.core.tensors import first
 from parity.demo.networks import load
 from parity.diagnose import dumper
 from parity.measure import shards
+from parity.models.job import Job
 from parity.models.reference import Reference
 from tests.gating import bundled, scenes
 
@@ -42,7 +43,8 @@ def test_each_further_input_costs_one_run_of_each_network(tmp_path, monkeypatch)
 
 
 def test_a_fault_on_one_input_among_many_is_found(tmp_path, monkeypatch):
-    odd, run = first(bundled().feeds(bundled().samples[6])), OnnxRuntimeEngine.run
+    reference = Reference(Job.of())
+    odd, run = first(reference.feeds(reference.samples[6])), OnnxRuntimeEngine.run
 
     def faulty(engine, feeds):
         return {name: x * (1.002 if (first(feeds) == odd).all() else 1) for name, x in run(engine, feeds).items()}

@@ -248,3 +248,13 @@ def test_nan_counts_as_losing_everything_even_where_it_costs_no_detection(refere
 def test_onnx_runtime_keeps_in_float_what_integers_would_slow_or_coarsen(story):
     kept = {layer.name for layer in story[0].repair.float_layers}
     assert {f"/detect/box.{level}/box.{level}.2/Conv" for level in range(3)} < kept
+
+
+@pytest.mark.parametrize("backend", ["onnxruntime", "openvino"])
+def test_a_repaired_yolov8n_passes_a_run_with_no_note_on_its_scales(backend, data, tmp_path):
+    given = {"weights": data / "models/yolov8n.pt", "imgsz": 320, "backend": backend}
+    api.repair(**given, images=data / "coco128/images", limit=48, max_drop=0.02, out=tmp_path)
+    given["images"] = data / "coco_val158/images"
+    results = api.run(**given, deployed=tmp_path / "repaired.onnx", limit=8, out=tmp_path / "run")
+    assert (results.verdict, results.findings) == ("pass", [])
+    assert not [note for note in results.targets[0].notes if "scale" in note]

@@ -13,14 +13,15 @@ _CHOSEN_DROP = 0.02
 """A calibrator may clip or share a scale on purpose. That is a fault only if it adds this much to the drop."""
 
 
-def screen(ablation: Ablation) -> tuple[str | None, str | None]:
+def screen(ablation: Ablation, adapted: bool = False) -> tuple[str | None, str | None]:
     """What is provably wrong with the scales, or else a note on any that are wrong but harmless here.
 
     It intervenes only on a symptom. The first cases can clear a target, but it takes all to fail one.
+    A model whose weights were `adapted` has biases to match them, so it need not be right with its rounding undone.
     """
     for whole in ablation.rounds():
         found = _own_faults(ablation, symptoms(ablation, survey(ablation, gradients=False)))
-        problem = _problem(ablation, found)
+        problem = _problem(ablation, found, adapted)
         if problem and whole:
             return problem, None
         # A range is too wide for any input that happens to leave its layer idle.
@@ -48,9 +49,9 @@ def _may_harm(ablation: Ablation, found: dict[Site, Symptom]) -> bool:
     return alone.loss - clean.loss >= MATERIAL / 2
 
 
-def _problem(ablation: Ablation, found: dict[Site, Symptom]) -> str | None:
+def _problem(ablation: Ablation, found: dict[Site, Symptom], adapted: bool) -> str | None:
     (clean,) = ablation.evaluate([{}])
-    unexplained = clean.loss >= 2 * MATERIAL and not ablation.unpaired and not ablation.other_weights
+    unexplained = clean.loss >= 2 * MATERIAL and not (adapted or ablation.unpaired or ablation.other_weights)
     if not found and not unexplained:
         return None
     (target,) = ablation.evaluate([ablation.without()], with_drop=True)
@@ -63,7 +64,7 @@ def _problem(ablation: Ablation, found: dict[Site, Symptom]) -> str | None:
         marks = [found[site] for site in sites]
         return bool(sites) and convicts(ablation.evaluate([dict.fromkeys(sites, "both")])[0], target, clean, marks)
 
-    if proven([site for site, symptom in found.items() if symptom.gross]):
+    if any(mark.bulk for mark in found.values()) or proven([site for site, mark in found.items() if mark.gross]):
         return "a scale does not fit its values"
     if (drop := ablation.drop(ablation.without())) < _CHOSEN_DROP:
         return None

@@ -22,8 +22,6 @@ GROSS = 0.15
 """The same for a scale that no sound calibration gives."""
 CRUSHED = 12.0
 """A scale that must grow this many times is wrong on any images, even if these hardly use its layer."""
-VISIBLE = 0.02
-"""The share for a scale that cuts off much of its tensor. One that a later ReLU or Clip makes harmless has none."""
 NOTABLE, RECOVERS = 0.25, 0.08
 """A lesser one must do the first share of the harm alone, and undoing it must take away the second."""
 
@@ -62,7 +60,7 @@ def convicts(alone: Score, target: Score, clean: Score, marks: Sequence[Symptom 
             share, least = GROSS / 3, MATERIAL / 2
     loss, harm = alone.loss - clean.loss, alone.distortion - clean.distortion
     # The outputs show it, even where these inputs have few results that come from its branch.
-    if all(mark and mark.bulk for mark in marks) and harm >= VISIBLE * (target.distortion - clean.distortion) > 0:
+    if all(mark and mark.bulk for mark in marks):
         return True
     # A total loss cannot grow, while distortion can.
     major = harm >= share * (target.distortion - clean.distortion) or loss >= 0.9

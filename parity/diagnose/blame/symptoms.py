@@ -1,7 +1,7 @@
 """Checks of each scale against the values that it has to hold. A symptom is a lead; only intervention convicts."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal, TypeAlias
 
 import numpy as np
@@ -23,6 +23,10 @@ FAR_APART = 32.0
 _REAL_SHARE = 0.25
 _BULK, _FAR_OUTSIDE = 0.05, 3.0
 """Sound calibrations, entropy among them, have clipped up to 0.02 of a tensor's energy."""
+_VISIBLE, _FEW = 0.02, 3
+"""The share of the outputs' distortion that such a scale must make. Many such scales are left to the drop."""
+_SATURATING, _SATURATED = ("Sigmoid", "HardSigmoid", "HardSwish", "Gelu"), -6.0
+"""These give nearly 0 for any input below that, so a range need not reach further down."""
 HEADROOM = 1.25
 """What calibration on more images than were seen here would add to a range."""
 
@@ -36,7 +40,7 @@ class Symptom:
     slight: bool = False
     """Clipping that a calibrator may have chosen on purpose."""
     bulk: bool = False
-    """Clipping of much of the tensor, and not of its outliers."""
+    """Clipping of much of the tensor, not of its outliers, that shows in the outputs."""
 
     @property
     def gross(self) -> bool:
@@ -47,7 +51,32 @@ class Symptom:
 def symptoms(ablation: Ablation, readings: dict[Site, Reading]) -> dict[Site, Symptom]:
     checks = {"activation": _activation, "weight": _weight, "rounding": _rounding}
     found = {site: checks[site.kind](ablation.graph, site, reading) for site, reading in readings.items()}
-    return {site: symptom for site, symptom in found.items() if symptom is not None}
+    marks = {site: symptom for site, symptom in found.items() if symptom is not None}
+    return marks | {
+        site: replace(marks[site], slight=False, bulk=True) for site in _cut_in_bulk(ablation, marks, readings)
+    }
+
+
+def _cut_in_bulk(ablation: Ablation, marks: dict[Site, Symptom], readings: dict[Site, Reading]) -> list[Site]:
+    """The scales that cut off much of their tensor, where that alone shows in the outputs.
+
+    A quantiser may leave out the values that the next activation ignores, which does not show.
+    """
+    suspects = [
+        site
+        for site, mark in marks.items()
+        if (site.kind, mark.kind) == ("activation", "clipped")
+        and readings[site].error > _BULK * readings[site].signal
+        and site.quantiser
+        and site.quantiser.range
+        and readings[site].high > _FAR_OUTSIDE * float(site.quantiser.range[1].max())
+    ]
+    if not suspects or len(suspects) > _FEW:
+        return []
+    (clean,), (target,) = ablation.evaluate([{}]), ablation.evaluate([ablation.without()], with_drop=True)
+    least = clean.distortion + _VISIBLE * (target.distortion - clean.distortion)
+    alone = ablation.evaluate([{site: "clipping"} for site in suspects])
+    return [site for site, score in zip(suspects, alone, strict=True) if score.distortion > least]
 
 
 def _rounding(graph: Graph, site: Site, reading: Reading) -> Symptom | None:
@@ -73,7 +102,9 @@ def _activation(graph: Graph, site: Site, reading: Reading) -> Symptom | None:
         return Symptom("mismatch", f"its scale is {step:g}, and a scale must be positive")
     maker = origin(graph, site.tensor, through_movers=True)
     holds = f"covers {low:.4g} to {high:.4g}, but the values run from {reading.low:.4g} to {reading.high:.4g}"
-    needed = max(reading.high / high if high > 0 else 0, reading.low / low if low < 0 else 0)
+    saturates = any(graph.by_name[name].op_type in _SATURATING for name in site.readers if name in graph.by_name)
+    matters = low < 0 and not (saturates and low < _SATURATED)
+    needed = max(reading.high / high if high > 0 else 0, reading.low / low if matters else 0)
     outside = max(reading.high - high, low - reading.low)
     oversize = max(-low, high) / reading.peak
     # A range that is not symmetric goes below zero only if calibration saw such values.
@@ -83,9 +114,7 @@ def _activation(graph: Graph, site: Site, reading: Reading) -> Symptom | None:
     # Rounding alone makes an error of a twelfth of a squared step, or about 3% of the value in FP8.
     rounding = reading.signal / 1000 if quantiser.is_float else reading.count * step * step / 12
     if outside > step and reading.error > 2 * rounding:
-        bulk = reading.error > _BULK * reading.signal and needed > _FAR_OUTSIDE
-        slight = needed < OVERSIZE and not bulk
-        return Symptom("clipped", f"its output's scale {holds}", max(needed, 1) * HEADROOM, slight, bulk)
+        return Symptom("clipped", f"its output's scale {holds}", max(needed, 1) * HEADROOM, needed < OVERSIZE)
     if quantiser.is_float:  # Its steps shrink with the value, so a wide range costs nothing.
         return None
     parts = sorted(peak for peak in reading.parts.values() if peak > 0)

@@ -20,6 +20,7 @@ from parity.diagnose.checks.outputs import OutputsCheck
 from parity.diagnose.layers.findings import module_in_name
 from parity.diagnose.layers.table import LayerTable
 from parity.execute.subject import RuntimeSubject
+from parity.graph.adapted import adapted
 from parity.graph.convert import to_float_type
 from parity.graph.model import Graph
 from parity.graph.replay.numbers import as_tensor
@@ -47,17 +48,18 @@ class EngineBlame:
             return to_float_type(graph or self.reference.graph, precision)
         return None
 
-    def screen(self) -> str:
+    def screen(self, table: LayerTable | None) -> str:
         """For a quantised target that is within its limits: a scale that provably does harm, if it has one."""
         if self.graph is None or self.graph.precision not in QUANTISED or self.check.agreement.loss < MATERIAL:
             return ""
         # The worst images would be the ones that calibration never saw the like of, and would make any model clip.
         chosen, reference = self._worst_first(self._with_results[:IMAGES]), self.reference
         inputs = reference.variant(reference.samples.only(chosen)).samples_key
-        key = self.graph.digest, inputs, cache.code(type(reference.pipeline).__module__)
+        changed = bool(table and adapted(list(table.pairs.values())))
+        key = self.graph.digest, inputs, changed, cache.code(type(reference.pipeline).__module__)
         try:
             problem, note = reference.remember(
-                "screen", tuple[str | None, str | None], lambda: screen(self._ablation(chosen)), *key
+                "screen", tuple[str | None, str | None], lambda: screen(self._ablation(chosen), changed), *key
             )
         except ParityError as error:
             self.target.notes.append(f"its scales were not checked: {error}")

@@ -106,7 +106,7 @@ class EngineDiagnosis:
         if table and blame.graph and (corrected := table.shifts.corrections()):
             blame.graph = table.shifts.uncorrected(blame.graph)
             self.target.notes.append(f"{len(corrected)} of its biases have bias correction, which is no fault")
-        stage.problem = stage.problem or (blame.screen() if screening else "")
+        stage.problem = stage.problem or (blame.screen(table) if screening else "")
         if not stage.problem and not findings:
             if screening:
                 blame.note_costliest(table)
