@@ -66,6 +66,8 @@ class GateResult:
             finding.fix = finding.fix or repeated[0].fix
         others = [finding for finding in evidence.findings if finding not in repeated]
         named = [finding for finding in others if finding.layer or finding.cause != "unknown"]
+        for finding in self.findings if named else ():
+            finding.fix = finding.fix or "Fix the first finding, which may be the cause, and run the gate again."
         evidence.findings = [*named, *self.findings, *(finding for finding in others if finding not in named)]
         return evidence
 
