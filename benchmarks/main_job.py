@@ -73,7 +73,7 @@ def main() -> None:
             files = "float.onnx", "fp16.onnx", "--images", PHOTOS
             # With random weights it detects nothing, which gives status 2.
             timed(folder, "YOLOv8x at 1280, cold, 1 photo", *FRONTS["command"], *files, "--limit", 1, expect=(0, 1, 2))
-            further(folder, "YOLOv8x at 1280", (4, 8), *files)
+            further(folder, "YOLOv8x at 1280", (2, 6), *files)
             return
         timed(folder, "pytest, cold", *FRONTS["pytest"], *real, "--limit", 8)
         for name, command in FRONTS.items():

@@ -79,9 +79,13 @@ def score_problems(
         if np.median(sizes.shifts[sizes.groups == size]) < 0
     ]
     names = metric.names
-    by_class = [pairs.problem(pairs.groups == one, f"its scores for class {names[one]}", names[one]) for one in wrong]
+    by_class = [pairs.problem(pairs.groups == one, _scores_of(names[one]), names[one]) for one in wrong]
     # A class may be mostly of one size, and a size mostly of one class. The cause is the one that shifts more.
     return by_size if by_size and (not by_class or abs(by_size[0].shift) > 1.2 * abs(by_class[0].shift)) else by_class
+
+
+def _scores_of(class_name: str) -> str:
+    return f"its scores for class {class_name.removeprefix('class ')}"
 
 
 def _by_rank(metric: Metric, threshold: float, reference: Predictions, target: Predictions) -> Array:

@@ -50,7 +50,8 @@ def check_results(
         target.notes.append(
             "no drop was estimated: the reference has tied scores here, so rounding decides its results"
         )
-        return ResultsProblem(*(at_threshold[0].message, at_threshold[0].fix) if at_threshold else ())
+        # With a `side`, its outputs are within their limits, and ties decide which of its scores are kept too.
+        return ResultsProblem(*(at_threshold[0].message, at_threshold[0].fix) if at_threshold and not side else ())
     message = policy.judge_results(target.drop, target.precision, [problem.message for problem in at_threshold])
     return ResultsProblem(message, at_threshold[0].fix if message and at_threshold else "")
 
