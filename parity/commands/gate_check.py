@@ -5,6 +5,8 @@ from functools import partial
 from itertools import pairwise
 from pathlib import Path
 
+from msgspec.structs import replace
+
 from parity.accuracy.estimate import estimate_drop
 from parity.accuracy.metric import Predictions, Scores
 from parity.core import cache
@@ -103,7 +105,8 @@ class Gate:
         passed = accuracy.decision == "pass" and not (accuracy.baseline and accuracy.baseline.status == "fail")
         compared = names[:_ALWAYS_COMPARED] if passed else names
         agreements = {name: data.metric.agreement(expected[name], actual[name]) for name in compared}
-        accuracy.changed = self._changed(agreements) if compared == names else []
+        changed = self._changed(agreements)
+        accuracy.changed = changed if compared == names else []
         terms = [[data.metric.drop_terms(expected[name], actual[name])] for name in names[:_ALWAYS_COMPARED]]
         estimate = estimate_drop(data.metric, terms, case.gate.confidence)
         if (accuracy.decision == "fail" or case.gate.waterfall or len(side.stages) == 1) and plan.backend != DUMPS:
@@ -118,7 +121,7 @@ class Gate:
             notes.append(
                 f"with only {plural(len(names), 'image')}, accuracy is not precise and some classes are absent"
             )
-        worst = [changed.name for changed in self._changed(agreements)][: PASSING_PHOTOS if passed else None]
+        worst = [image.name for image in changed][: PASSING_PHOTOS if passed else None]
         ordinary = [name for name, agreement in agreements.items() if agreement.weight] or names
         suspects = [*ordinary[: _ORDINARY_IMAGES // (1 if passed else 2)], *accuracy.suspects[:3], *worst]
         spoilt = next((one.spoilt for one in actual.values() if one.spoilt), "")
@@ -162,17 +165,8 @@ class Gate:
 
 
 def _drop(accuracy: Accuracy, estimate: Drop) -> Drop:
-    return Drop(
-        metric=accuracy.metric if accuracy.labelled else estimate.metric,
-        value=accuracy.drop,
-        low=accuracy.interval[0],
-        high=accuracy.interval[1],
-        measured=accuracy.labelled,
-        confidence=accuracy.confidence,
-        limit=accuracy.limit,
-        inputs=accuracy.images,
-        views=accuracy.images,
-    )
+    metric = accuracy.metric if accuracy.labelled else estimate.metric
+    return replace(Drop.of_gate(accuracy), metric=metric, views=accuracy.images)
 
 
 def _findings(target: str, accuracy: Accuracy, spoilt: str) -> list[Finding]:

@@ -51,6 +51,19 @@ class Drop(Struct, kw_only=True):
     views: int = 0
     """How many results it rests on, counting each flipped, cropped or shrunk view of an input."""
 
+    @classmethod
+    def of_gate(cls, accuracy: Accuracy) -> "Drop":
+        return cls(
+            metric=accuracy.metric,
+            value=accuracy.drop,
+            low=accuracy.interval[0],
+            high=accuracy.interval[1],
+            measured=accuracy.labelled,
+            confidence=accuracy.confidence,
+            limit=accuracy.limit,
+            inputs=accuracy.images,
+        )
+
 
 class Agreement(Struct, kw_only=True):
     """How far the final results (detections, pixels, classes) are from the reference's. Sums over images."""

@@ -14,16 +14,7 @@ def drop_of(target: Target) -> Drop | None:
     """Results that were saved without a `drop` have the gate's figures instead, or none."""
     if target.drop or not (gate := target.accuracy):
         return target.drop
-    return Drop(
-        metric=gate.metric,
-        value=gate.drop,
-        low=gate.interval[0],
-        high=gate.interval[1],
-        measured=gate.labelled,
-        confidence=gate.confidence,
-        limit=gate.limit,
-        inputs=gate.images,
-    )
+    return Drop.of_gate(gate)
 
 
 def input_noun(results: Results) -> str:
